@@ -1,0 +1,20 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=50, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="the Paddle device that tests run on: cpu, npu or gpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def device(request):
+    import paddle
+
+    name = request.config.getoption("--device")
+    paddle.set_device(name)
+    return name
