@@ -1,0 +1,114 @@
+"""One differentiable attention call, on any backend."""
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from .. import backends
+from ..backends.contract import Backend, Gradients, Scores
+from ..tensors import device_type, full, without_autocast
+from .sinks import sink_gradient, with_sink
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, scores: Scores, sink: Tensor | None = None, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE for checked ``[batch, length, heads, dim]`` inputs. The LSE carries no gradient."""
+    backends.check_name(backend)
+    chosen: Any = NothingVisible
+    if scores.mask.num_queries and scores.mask.num_keys and query.shape[0]:
+        chosen = backends.choose(backend, device_type(query), query, key, value, scores)
+    frozen = query.stop_gradient and key.stop_gradient and value.stop_gradient and not scores.bias_needs_grad
+    if not paddle.is_grad_enabled() or (frozen and (sink is None or sink.stop_gradient)):
+        return _forward(chosen, query, key, value, scores, sink)
+    call = _Call(chosen, scores)
+    extras = (tensor for tensor in (scores.bias, sink) if tensor is not None)
+    return _Attention.apply(call, query, key, value, *extras), call.lse
+
+
+def _forward(
+    backend: Backend, query: Tensor, key: Tensor, value: Tensor, scores: Scores, sink: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if sink is None:
+        return backend.forward(query, key, value, scores)
+    out, lse = with_sink(*backend.forward(query, key, value, scores, partial=True), sink)
+    return out.astype(query.dtype), lse
+
+
+class _Call:
+    """Carries what isn't differentiated into `_Attention`, and the LSE out of it."""
+
+    __slots__ = ("backend", "lse", "scores")
+    lse: Tensor
+
+    def __init__(self, backend: Backend, scores: Scores) -> None:
+        self.backend, self.scores = backend, scores
+
+
+class _Attention(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, query: Tensor, key: Tensor, value: Tensor, *extras: Tensor) -> Tensor:
+        """``extras`` are the bias, if there is one, then the sink, if there is one."""
+        inputs = (query, key, value, *extras)
+        sink = extras[-1] if len(extras) > (call.scores.bias is not None) else None
+        out, call.lse = _forward(call.backend, query, key, value, call.scores, sink)
+        saved = (out, call.lse, *inputs)
+        ctx.save_for_backward(*saved)
+        ctx.state = call.backend, call.scores, [x.stop_gradient for x in inputs], [x.inplace_version for x in saved]
+        return out
+
+    @staticmethod
+    @without_autocast
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        backend, scores, frozen, versions = ctx.state
+        out, lse, *inputs = saved = ctx.saved_tensor()
+        check_unchanged(saved, versions)
+        query, key, value, *extras = inputs
+        with paddle.no_grad():
+            grads = list(backend.backward(query, key, value, out, lse, grad_out.astype(out.dtype), scores))
+            if scores.bias is None:
+                grads.pop()
+            if len(extras) > (scores.bias is not None):
+                grads.append(sink_gradient(extras[-1], out, lse, grad_out))
+            return tuple(
+                None if stopped else grad.astype(tensor.dtype)
+                for grad, tensor, stopped in zip(grads, inputs, frozen, strict=True)
+            )
+
+
+def check_unchanged(saved: Any, versions: list[int]) -> None:
+    """Paddle does this for its own operators, and not for a PyLayer."""
+    if any(tensor.inplace_version > version for tensor, version in zip(saved, versions, strict=True)):
+        raise RuntimeError(
+            "an input or output of attention was changed in place before its backward pass, which needs "
+            "the old values; use the operation's form without a trailing underscore, or clone the tensor first"
+        )
+
+
+class NothingVisible:
+    """Stands in for a backend when an axis is empty, so that no backend has to handle that."""
+
+    @staticmethod
+    def forward(
+        query: Tensor, key: Tensor, value: Tensor, scores: Scores, *, partial: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        batch, queries, heads, _ = query.shape
+        out = full([batch, queries, heads, value.shape[3]], 0, paddle.float32 if partial else query.dtype, query.place)
+        return out, full([batch, heads, queries], float("-inf"), paddle.float32, query.place)
+
+    @staticmethod
+    def backward(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        grad_out: Tensor,
+        scores: Scores,
+        *,
+        partial: bool = False,
+    ) -> Gradients:
+        dtype, bias = paddle.float32 if partial else query.dtype, scores.bias
+        grad_bias = None if bias is None else full(bias.shape, 0, paddle.float32, query.place)
+        return Gradients(*(full(x.shape, 0, dtype, query.place) for x in (query, key, value)), grad_bias)

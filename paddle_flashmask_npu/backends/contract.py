@@ -1,0 +1,89 @@
+"""What a backend is given, and what it must return.
+
+A backend is a module with the functions of `Backend`. Its arguments have been checked, no axis is empty, and
+gradient recording is off. Query, key and value are ``[batch, length, heads, dim]``, of one dtype, with any strides.
+
+An array with a head axis of size ``n`` (the mask, the block mask, keys and values) serves query head ``h`` from its
+entry ``h // (heads // n)``. A batch axis of size 1 serves every batch row.
+"""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from ..masks import FlashMask
+from ..masks.positions import Positions
+from .dropout import Dropout
+
+BLOCK = 128
+"""The side of a block in a block mask."""
+
+
+class Scores(NamedTuple):
+    """Everything about one attention call but its query, key and value.
+
+    A score is ``scale * q.k``, then ``softcap * tanh(score / softcap)``, then plus the bias, then minus
+    ``slope * distance`` (see `Positions`), or minus the slope times that distance's root.
+    """
+
+    mask: FlashMask
+    """Over this call's own rows and columns."""
+    positions: Positions
+    scale: float
+    softcap: float | None = None
+    bias: Tensor | None = None
+    """``[batch or 1, heads or 1, queries or 1, keys or 1]``, in any float dtype, over this call's own axes."""
+    bias_needs_grad: bool = False
+    alibi_slopes: Tensor | None = None
+    """float32 ``[batch or 1, heads]``, contiguous, on the query's device, for this call's own heads."""
+    alibi_sqrt: bool = False
+    block_mask: NDArray[np.bool_] | None = None
+    """``[batch or 1, n, row blocks, column blocks]``, over this call's own heads but **global** rows and columns."""
+    dropout: Dropout | None = None
+    first_head: int = 0
+    """The global number of this call's first query head, which dropout uses."""
+
+
+class Gradients(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None = None
+    """float32, in the bias's shape, if `Scores.bias_needs_grad`."""
+
+
+class Backend(Protocol):
+    def unavailable(self) -> str | None:
+        """Why this backend can't run on this machine, or None if it can."""
+
+    def refusal(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> str | None:
+        """Why it can't run this call, forward and backward, or None. Each distinct reason is warned of once."""
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, scores: Scores, *, partial: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The output, ``[batch, queries, heads, value dim]``, and the LSE, float32 ``[batch, heads, queries]``.
+
+        The output has the query's dtype, or is float32 if it is ``partial``: one of several to be merged.
+        A row that sees nothing has output 0 and LSE ``-inf``. Dropout doesn't change the LSE.
+        """
+
+    def backward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        grad_out: Tensor,
+        scores: Scores,
+        *,
+        partial: bool = False,
+    ) -> Gradients:
+        """This call's share of the gradients, in the query's dtype, or in float32 if they are ``partial``.
+
+        ``out`` and ``lse`` may come from a larger attention over the same rows. ``out`` and ``grad_out`` have
+        the query's dtype.
+        """

@@ -1,0 +1,2 @@
+def unavailable() -> str:
+    return "it is not built"

@@ -1,0 +1,54 @@
+"""Small things about Paddle tensors that every layer needs."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import paddle
+from paddle import Tensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+FLOAT_DTYPES = {paddle.float32: "float32", paddle.bfloat16: "bfloat16", paddle.float16: "float16"}
+
+_amp = paddle.base.core._get_amp_attrs
+_AMP_OFF = paddle.base.core.AmpLevel.O0
+
+
+def device_type(tensor: Tensor) -> str:
+    """``"cpu"``, ``"gpu"``, ``"npu"`` and so on."""
+    place = tensor.place
+    if place.is_cpu_place():
+        return "cpu"
+    if place.is_custom_place():
+        return str(place.custom_device_type())
+    return str(place).removeprefix("Place(").rstrip(")").partition(":")[0]
+
+
+# paddle.empty and paddle.full can only use the current device before Paddle 3.2, and take three times as long.
+def empty(shape: Sequence[int], dtype: Any, place: Any) -> Tensor:
+    return paddle._C_ops.empty(shape, dtype, place)
+
+
+def full(shape: Sequence[int], value: float, dtype: Any, place: Any) -> Tensor:
+    return paddle._C_ops.full(shape, float(value), dtype, place)
+
+
+def autocast_dtype() -> Any:
+    """The dtype that ``paddle.amp.auto_cast`` computes in right now, or None."""
+    state = _amp()
+    return None if state._amp_level == _AMP_OFF else getattr(paddle, state._amp_dtype)
+
+
+def without_autocast(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep a function's float32 arithmetic in float32 under ``paddle.amp.auto_cast``."""
+
+    @wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        if autocast_dtype() is None:
+            return function(*args, **kwargs)
+        with paddle.amp.auto_cast(enable=False):
+            return function(*args, **kwargs)
+
+    return wrapped
