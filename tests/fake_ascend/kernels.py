@@ -1,0 +1,33 @@
+"""Which of Paddle's kernels ran on `npu`, and which of them a real device could not be trusted with."""
+
+import ctypes
+import functools
+from collections import Counter
+from pathlib import Path
+
+# Registered, but wrong for some arguments, and the log doesn't see arguments. So is scatter(overwrite=False).
+UNSAFE = {"gather_grad": "is wrong for repeated indices and for any axis but 0"}
+
+
+@functools.cache
+def registered() -> frozenset[tuple[str, str]]:
+    """paddle-custom-npu's kernels, as (name, dtype)."""
+    entries = Path(__file__).with_name("npu_kernels.txt").read_text().split("\n\n")[1:]
+    lists = (entry.split(":") for entry in entries)
+    return frozenset((name, dtype) for dtypes, names in lists for name in names.split() for dtype in dtypes.split())
+
+
+def counts() -> Counter[tuple[str, str]]:
+    """How often this process has asked `npu` for each (name, dtype), less those that Paddle gives every device."""
+    from paddle.base.core import DataType
+
+    log = ctypes.CDLL(None).fakeAscendKernels
+    log.restype = ctypes.c_char_p
+    lines = (line.split() for line in log().decode().splitlines())
+    return Counter({(name, DataType(int(dtype)).name.lower()): int(calls) for name, dtype, calls in lines})
+
+
+def unsound(kernels: Counter[tuple[str, str]]) -> list[str]:
+    """A complaint for each kernel that a real device would run on the host, or could get wrong."""
+    absent = [f"{name} has no {dtype} NPU kernel" for name, dtype in kernels if (name, dtype) not in registered()]
+    return sorted({*absent, *(f"{name} {UNSAFE[name]}" for name, _ in kernels if name in UNSAFE)})

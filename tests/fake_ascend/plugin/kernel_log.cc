@@ -1,0 +1,60 @@
+// Counts the kernels that Paddle asks `npu` for. It is preloaded, and stands in front of Paddle's kernel lookup,
+// since a plugin is told nothing of them and Paddle's own statistics omit the device and the integer types.
+#include <dlfcn.h>
+
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <string>
+
+#define SELECT_KERNEL \
+  "_ZNK3phi13KernelFactory24SelectKernelOrThrowErrorERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEERKNS_9KernelKeyEb"
+
+// The layouts of phi::KernelKey and phi::KernelResult.
+struct KernelKey {
+  uint8_t backend;
+  int layout, dtype;
+};
+
+struct KernelResult {
+  const void* kernel;
+  bool fell_back, strided;
+};
+
+namespace {
+
+constexpr uint8_t kCpuBackend = 1;
+std::mutex mutex;
+auto& counts = *new std::map<std::pair<std::string, int>, int64_t>;
+
+}  // namespace
+
+KernelResult select_kernel(const void* factory, const std::string& name, const KernelKey& key, bool strided)
+    asm(SELECT_KERNEL);
+
+KernelResult select_kernel(const void* factory, const std::string& name, const KernelKey& key, bool strided) {
+  static auto* paddles_own = [factory] {
+    Dl_info library;  // the factory is a static object of the library that holds the real function
+    dladdr(factory, &library);
+    void* function = dlsym(dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD), SELECT_KERNEL);
+    return reinterpret_cast<decltype(&select_kernel)>(function);
+  }();
+  KernelResult result = paddles_own(factory, name, key, strided);
+  // What didn't fall back is one of the few kernels that Paddle itself gives every custom device.
+  if (key.backend != kCpuBackend && result.fell_back) {
+    std::lock_guard guard(mutex);
+    ++counts[{name, key.dtype}];
+  }
+  return result;
+}
+
+// One line a kernel: its name, Paddle's number for its dtype, and its calls so far.
+extern "C" const char* fakeAscendKernels() {
+  std::lock_guard guard(mutex);
+  thread_local std::string text;
+  text.clear();
+  for (auto& [kernel, count] : counts) {
+    text += kernel.first + " " + std::to_string(kernel.second) + " " + std::to_string(count) + "\n";
+  }
+  return text.c_str();
+}
