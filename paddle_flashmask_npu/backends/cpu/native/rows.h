@@ -1,0 +1,114 @@
+// Moving one token's head between the caller's memory and float32 scratch, and the scratch itself.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+#include "call.h"
+#include "functions.h"
+
+namespace flashmask {
+
+constexpr int kCacheLine = 64;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+constexpr int vectors_for(int64_t count) { return int(ceil_div(count, kLanes)); }
+// An odd number of cache lines, so that a column of such rows spreads over all the cache's sets.
+constexpr int padded_stride(int64_t count) { return int((ceil_div(count, 16) | 1) * 16); }
+
+// First touches of a large result cost as much as computing it, unless they come in huge pages.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr int64_t kHugePage = 2 << 20;
+  const int64_t address = reinterpret_cast<intptr_t>(data), skipped = round_up(address, kHugePage) - address;
+  const int64_t whole_pages = (bytes - skipped) / kHugePage;
+  if (whole_pages > 0) madvise(static_cast<char*>(data) + skipped, whole_pages * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
+// Aligned and not initialised.
+class Buffer {
+  struct Free {
+    void operator()(float* data) const { ::operator delete(data, std::align_val_t(kCacheLine)); }
+  };
+  std::unique_ptr<float, Free> data_;
+
+ public:
+  explicit Buffer(int64_t count)
+      : data_(static_cast<float*>(::operator new(count * sizeof(float), std::align_val_t(kCacheLine)))) {}
+  operator float*() const { return data_.get(); }
+};
+
+// Calls visit(size of an element, load, store) with the dtype's conversions.
+template <class Visit>
+FLASHMASK_INLINE auto with_dtype(Dtype dtype, Visit visit) {
+  if (dtype == Dtype::kBFloat16) {
+    return visit(2, [](const char* at) { return load_bfloat16(at); }, [](char* at, Floats x) { store_bfloat16(at, x); });
+  }
+  if (dtype == Dtype::kFloat16) {
+    return visit(2, [](const char* at) { return load_float16(at); }, [](char* at, Floats x) { store_float16(at, x); });
+  }
+  return visit(4, [](const char* at) { return load_as<Floats>(at); }, [](char* at, Floats x) { store(at, x); });
+}
+
+// Fills whole vectors, with zeros past `count`. Returns whether every number is finite.
+inline bool load_row(const char* from, Dtype dtype, int count, float* to, float scale = 1) {
+  return with_dtype(dtype, [&](int size, auto read, auto) {
+    Ints strange{};
+    const auto put = [&](int at, Floats x) {
+      store(to + at, x);
+      strange |= Ints(x - x);
+    };
+    int at = 0;
+    for (; at + kLanes <= count; at += kLanes) put(at, read(from + at * size) * scale);
+    if (at < count) {
+      alignas(kCacheLine) char tail[sizeof(Floats)] = {};
+      std::memcpy(tail, from + at * size, (count - at) * size);
+      put(at, read(tail) * scale);
+    }
+    return !any(strange);
+  });
+}
+
+// Reads whole vectors of `from`, and writes exactly `count` numbers.
+inline void store_row(const float* from, int count, char* to, Dtype dtype, float scale = 1) {
+  with_dtype(dtype, [&](int size, auto, auto write) {
+    int at = 0;
+    for (; at + kLanes <= count; at += kLanes) write(to + at * size, load(from + at) * scale);
+    if (at < count) {
+      alignas(kCacheLine) char tail[sizeof(Floats)];
+      write(tail, load(from + at) * scale);
+      std::memcpy(to + at * size, tail, (count - at) * size);
+    }
+  });
+}
+
+inline void add_row(const float* from, int count, float* to, float scale) {
+  int at = 0;
+  for (; at + kLanes <= count; at += kLanes) store(to + at, load(to + at) + load(from + at) * scale);
+  for (; at < count; ++at) to[at] += from[at] * scale;
+}
+
+inline void clear(float* data, int64_t count) { std::memset(data, 0, count * sizeof(float)); }
+
+// A head's rows lie a page or more apart, where the hardware's own prefetcher doesn't follow.
+FLASHMASK_INLINE void prefetch_row(const Tensor& tensor, const char* row, int64_t count) {
+  for (int64_t at = 0; at < count * tensor.element_size(); at += kCacheLine) __builtin_prefetch(row + at);
+}
+constexpr int kRowsAhead = 4;
+
+// Between kLanes rows, `stride` apart, and one vector's width of a [dim][kPanel] panel.
+inline void rows_to_panel(const float* rows, int stride, int dim, float* panel) {
+  for (int at = 0; at < dim; at += kLanes) transpose_square(rows + at, stride, panel + at * kPanel, kPanel);
+}
+inline void panel_to_rows(const float* panel, int dim, float* rows, int stride) {
+  for (int at = 0; at < dim; at += kLanes) transpose_square(panel + at * kPanel, kPanel, rows + at, stride);
+}
+constexpr int64_t panel_size(int64_t dim) { return round_up(dim, kLanes) * kPanel; }
+
+}  // namespace flashmask
