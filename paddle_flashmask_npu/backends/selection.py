@@ -4,9 +4,11 @@ As in `contract`, the arguments have been checked, no axis is empty, and gradien
 are ``[1, tokens, heads, dim]``, of one dtype, with any strides.
 """
 
-from typing import NamedTuple, Protocol
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
@@ -34,6 +36,8 @@ class Selection(NamedTuple):
     query_bounds: NDArray[np.int64]
     """``[sequences + 1]`` cumulative lengths from 0. Rows past the last of them see nothing."""
     key_bounds: NDArray[np.int64]
+    filled: bool = False
+    """Whether every list is known to hold as many different visible blocks as it can: ``count``, or all there are."""
 
 
 class SelectedBackend(Protocol):
@@ -57,3 +61,18 @@ class SelectedBackend(Protocol):
         selection: Selection,
     ) -> Gradients:
         """The gradients, in the query's dtype, which ``out`` and ``grad_out`` have too."""
+
+
+def on_device(array: NDArray[Any], place: Any) -> Tensor:
+    """A copy, never to be changed, of a table that follows from the lengths. A model's layers share one upload."""
+    return _uploaded(array.tobytes(), array.dtype, array.shape, device_name(place))
+
+
+def device_name(place: Any) -> str:
+    """``"cpu"`` or ``"npu:0"``, which unlike a place can be the key of a cache."""
+    return str(place).removeprefix("Place(").rstrip(")")
+
+
+@lru_cache(32)
+def _uploaded(contents: bytes, dtype: Any, shape: tuple[int, ...], device: str) -> Tensor:
+    return paddle.to_tensor(np.frombuffer(contents, dtype).reshape(shape), place=device)

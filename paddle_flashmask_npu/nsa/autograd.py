@@ -1,0 +1,76 @@
+"""One differentiable call of attention over selected blocks, on any backend."""
+
+from importlib import import_module
+from typing import Any, cast
+
+import paddle
+from paddle import Tensor
+
+from .. import backends
+from ..attention.autograd import check_unchanged
+from ..backends.selection import SelectedBackend, Selection
+from ..tensors import device_type, without_autocast
+
+_BACKENDS_WITH_A_KERNEL = ("cpu", "ascend")
+
+
+def attend_selected(
+    query: Tensor, key: Tensor, value: Tensor, selection: Selection, backend: str | None
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE for checked ``[1, tokens, heads, dim]`` inputs with no empty axis."""
+    chosen = _choose(backend, query, key, value, selection)
+    if not paddle.is_grad_enabled() or (query.stop_gradient and key.stop_gradient and value.stop_gradient):
+        return chosen.forward(query, key, value, selection)
+    call = _Call(chosen, selection)
+    return _SelectedAttention.apply(call, query, key, value), call.lse
+
+
+def _choose(name: str | None, query: Tensor, key: Tensor, value: Tensor, selection: Selection) -> SelectedBackend:
+    device = device_type(query)
+    fast = backends.FAST_BACKEND_OF_DEVICE.get(device, device)
+    if name == "portable":
+        return _load(name)
+    reason: str | None
+    if name not in (None, fast):
+        reason = f"the tensors are on {device}"
+    elif fast not in _BACKENDS_WITH_A_KERNEL:
+        reason = "it has no kernel for NSA's selected attention"
+    else:
+        reason = backends.load(fast).unavailable() or _load(fast).refusal(query, key, value, selection)
+    if reason is None:
+        return _load(fast)
+    backends.fall_back(name, fast, reason)
+    return _load("portable")
+
+
+def _load(name: str) -> SelectedBackend:
+    return cast(SelectedBackend, import_module(f"{backends.__name__}.{name}.selected"))
+
+
+class _Call:
+    """Hides the blocks from Paddle, which would want a gradient for them, and brings the LSE out without one."""
+
+    lse: Tensor
+
+    def __init__(self, backend: SelectedBackend, selection: Selection) -> None:
+        self.backend, self.selection = backend, selection
+
+
+class _SelectedAttention(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        out, call.lse = call.backend.forward(query, key, value, call.selection)
+        saved = (query, key, value, out, call.lse)
+        ctx.save_for_backward(*saved)
+        ctx.backend, ctx.selection = call.backend, call.selection
+        ctx.frozen, ctx.versions = [x.stop_gradient for x in saved[:3]], [x.inplace_version for x in saved]
+        return out
+
+    @staticmethod
+    @without_autocast
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensor()
+        check_unchanged(saved, ctx.versions)
+        with paddle.no_grad():
+            grads = ctx.backend.backward(*saved, grad_out.astype(saved[0].dtype), ctx.selection)
+        return tuple(None if stopped else grad for grad, stopped in zip(grads[:3], ctx.frozen, strict=True))

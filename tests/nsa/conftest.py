@@ -1,0 +1,12 @@
+import pytest
+
+from paddle_flashmask_npu.backends.portable import selected
+
+
+@pytest.fixture(params=["fast", "portable"])
+def backend(request, device, monkeypatch):
+    """The device's own choice, then the portable backend with steps small enough for tests to span several."""
+    if request.param == "fast":
+        return "cpu" if device == "cpu" else None
+    monkeypatch.setattr(selected, "STEP_CELLS", 2**17)
+    return "portable"
