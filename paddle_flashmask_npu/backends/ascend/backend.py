@@ -1,0 +1,80 @@
+"""The backend's functions: what it refuses, and its passes behind their checks at first use."""
+
+import functools
+from collections.abc import Iterator
+
+import paddle
+from paddle import Tensor
+
+from .. import selfcheck
+from ..contract import Gradients, Scores
+from . import aclnn, operator, passes, trials
+from .dense import LARGEST_BIAS
+from .planning import Mode
+
+_NEGLIGIBLE_BIAS = 100
+"""A key whose bias lies this far below its row's largest has no weight."""
+
+
+def unavailable() -> str | None:
+    return aclnn.missing(*operator.BATCHED, *operator.PACKED)
+
+
+def refusal(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> str | None:
+    if scores.softcap is not None:
+        return "Ascend's operator has no softcap"
+    if scores.bias_needs_grad:
+        return "Ascend's operator gives no gradient for a bias"
+    if max(key.shape[3], value.shape[3]) > operator.MAX_DIM:
+        return f"Ascend's operator takes head dims up to {operator.MAX_DIM}"
+    if query.shape[2] > operator.MAX_HEADS:
+        return f"Ascend's operator takes up to {operator.MAX_HEADS} heads"
+    if scores.dropout is not None and not aclnn.has(operator.DROPOUT):
+        return aclnn.missing(operator.DROPOUT)
+    # The operator scales a bias too, so it is given the bias over the scale.
+    if abs(scores.scale) * LARGEST_BIAS[query.dtype] < _NEGLIGIBLE_BIAS and _builds_a_bias(query, scores):
+        return f"softmax_scale is too near 0 for Ascend's operator to take a bias in {query.dtype}"
+    return None
+
+
+def _builds_a_bias(query: Tensor, scores: Scores) -> bool:
+    has_terms = scores.bias is not None or scores.alibi_slopes is not None
+    return has_terms and any(call.mode is Mode.DENSE for call in passes.plan_of(query, scores).calls)
+
+
+def forward(
+    query: Tensor, key: Tensor, value: Tensor, scores: Scores, *, partial: bool = False
+) -> tuple[Tensor, Tensor]:
+    _check_first_use(query, scores)
+    return passes.forward(query, key, value, scores, partial=partial)
+
+
+def backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    scores: Scores,
+    *,
+    partial: bool = False,
+) -> Gradients:
+    _check_first_use(query, scores)
+    return passes.backward(query, key, value, out, lse, grad_out, scores, partial=partial)
+
+
+def _check_first_use(query: Tensor, scores: Scores) -> None:
+    for kind in trials.kinds_in(passes.plan_of(query, scores), scores, query.dtype):
+        selfcheck.require(kind.name, query.place, functools.partial(trials.mismatch, kind, query.place))
+
+
+def first_use_checks() -> Iterator[tuple[str, str | None]]:
+    """Run every kind of call on the current device, and give its name with what went wrong, or None."""
+    place = paddle.empty([1]).place
+    for kind in trials.every_kind():
+        try:
+            problem = trials.mismatch(kind, place)
+        except (RuntimeError, OSError) as error:  # CANN refused the call, or the device failed it.
+            problem = str(error)
+        yield kind.name, problem

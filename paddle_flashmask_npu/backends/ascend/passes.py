@@ -1,0 +1,151 @@
+"""Running a plan, forward and backward."""
+
+import hashlib
+import struct
+
+import paddle
+from paddle import Tensor
+
+from ...tensors import full, without_autocast
+from ..contract import Gradients, Scores
+from ..dropout import Dropout
+from ..merge import LOWEST, merge
+from . import aclnn, operator
+from .dense import UNREACHABLE, DenseStep
+from .packed import PackedStep
+from .planning import PackedCall, Plan, Terms, plan_for
+from .tokens import Folding, Index, put, spread, take, where
+
+_NOTHING = float("-inf")
+
+Step = PackedStep | DenseStep
+
+
+def plan_of(query: Tensor, scores: Scores) -> Plan:
+    has_alibi = scores.alibi_slopes is not None
+    own_alibi = has_alibi and scores.bias is None and aclnn.has(*operator.PACKED_WITH_ALIBI)
+    bias = scores.bias is not None or (has_alibi and not own_alibi)
+    terms = Terms(query.shape[0], query.shape[2], own_alibi, bias, scores.dropout is not None)
+    return plan_for(scores.mask, scores.positions, terms, scores.block_mask)
+
+
+@without_autocast
+def forward(
+    query: Tensor, key: Tensor, value: Tensor, scores: Scores, *, partial: bool = False
+) -> tuple[Tensor, Tensor]:
+    run = _Run(query, key, value, scores)
+    shape, calls = run.query.shape, run.plan.calls
+    if len(calls) == 1 and isinstance(calls[0], PackedCall) and calls[0].rows_are_consecutive:
+        rows, out, lse = run.forward(0)
+        out, lse = spread(out, rows, shape[0]), spread(lse, rows, shape[0], _NOTHING)
+    else:
+        out, lse = _merged_calls(run)
+    out = run.folding.unfolded_rows(out.astype("float32" if partial else query.dtype), value.shape[3])
+    return out, run.folding.unfolded_lse(lse)
+
+
+def _merged_calls(run: "_Run") -> tuple[Tensor, Tensor]:
+    """The float32 output and the LSE. They are gathered with a spare row, where the results of padding go."""
+    (tokens, heads, dim), place = run.query.shape, run.query.place
+    out = full([tokens + 1, heads, dim], 0, paddle.float32, place)
+    lse = full([tokens + 1, heads], _NOTHING, paddle.float32, place)
+    for number in range(len(run.plan.calls)):
+        rows, part, part_lse = run.forward(number)
+        part = part.astype("float32")
+        if number:
+            part, part_lse = _merged(take(out, rows), take(lse, rows), part, part_lse)
+        out, lse = put(out, rows, part), put(lse, rows, part_lse)
+    return out[:-1], lse[:-1]
+
+
+def _merged(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    """With each token as a batch row of its own, nothing needs transposing."""
+    out, lse = merge(out_a.unsqueeze(1), lse_a.unsqueeze(2), out_b.unsqueeze(1), lse_b.unsqueeze(2))
+    return out.squeeze(1), lse.squeeze(2)
+
+
+@without_autocast
+def backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    scores: Scores,
+    *,
+    partial: bool = False,
+) -> Gradients:
+    run = _Run(query, key, value, scores)
+    folding, inputs, calls = run.folding, (run.query, run.key, run.value), len(run.plan.calls)
+    lse = folding.lse(lse)
+    lse = spread(where(lse < LOWEST, UNREACHABLE, lse), slice(0, lse.shape[0]), lse.shape[0] + 1, UNREACHABLE)
+    out, grad_out = folding.rows(out), folding.rows(grad_out)
+    totals = [] if calls else [full(x.shape, 0, x.dtype, x.place) for x in inputs]
+    for number in range(calls):
+        grads = [
+            spread(grad if calls == 1 and isinstance(at, slice) else grad.astype("float32"), at, x.shape[0])
+            for (at, grad), x in zip(run.backward(number, out, lse, grad_out), inputs, strict=True)
+        ]
+        totals = [total + grad for total, grad in zip(totals, grads, strict=True)] if totals else grads
+    dtype = "float32" if partial else query.dtype
+    return Gradients(
+        folding.unfolded_rows(totals[0], query.shape[3]).astype(dtype),
+        folding.unfolded_columns(totals[1], key.shape[3]).astype(dtype),
+        folding.unfolded_columns(totals[2], value.shape[3]).astype(dtype),
+    )
+
+
+class _Run:
+    """One pass's folded inputs. Each call's scratch is freed when the method that launches it returns."""
+
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> None:
+        self.plan, self._scores = plan_of(query, scores), scores
+        self.folding = folding = Folding(self.plan, query, key, value)
+        self.query, self.key, self.value = folding.rows(query), folding.columns(key), folding.columns(value)
+        self._slopes = slopes = scores.alibi_slopes
+        if slopes is not None and slopes.shape[0] == self.plan.groups == 1:
+            self._slopes = slopes.reshape([-1])
+        elif slopes is not None:
+            self._slopes = slopes.expand([query.shape[0], query.shape[2]]).reshape([-1, self.query.shape[1]])
+
+    def forward(self, number: int) -> tuple[Index, Tensor, Tensor]:
+        """A call's rows, their output and their LSE."""
+        step, inputs, arguments = self._prepared(number)
+        return step.targets, *step.results(*operator.forward(*inputs, arguments))
+
+    def backward(self, number: int, out: Tensor, lse: Tensor, grad_out: Tensor) -> list[tuple[Index, Tensor]]:
+        """The tokens that a call's three gradients belong to, each with its gradient. A padding row's is 0."""
+        step, inputs, arguments = self._prepared(number)
+        out, grad_out = (step.shaped(take(x, step.rows)) for x in (out, grad_out))
+        grads = operator.backward(*inputs, out, step.operator_lse(take(lse, step.targets)), grad_out, arguments)
+        tokens = step.rows, step.columns, step.columns
+        return [(at, grad.reshape([-1, *grad.shape[-2:]])) for at, grad in zip(tokens, grads, strict=True)]
+
+    def _prepared(self, number: int) -> tuple[Step, tuple[Tensor, Tensor, Tensor], operator.Arguments]:
+        call, scores = self.plan.calls[number], self._scores
+        step: Step
+        if isinstance(call, PackedCall):
+            step = PackedStep(call, scores, self._slopes, self.query)
+        else:
+            step = DenseStep(call, self.plan, scores, self._slopes, self.query)
+        arguments = step.arguments._replace(scale=scores.scale)
+        if scores.dropout is not None:
+            probability, cells = scores.dropout.probability, call.cells * self.query.shape[1]
+            stream = _stream_of(scores.dropout, scores, number)
+            kept = operator.dropout_mask(cells, probability, *stream, self.query.place)
+            arguments = arguments._replace(keep=1 - probability, kept=kept)
+        key, value = (step.shaped(take(x, step.columns)) for x in (self.key, self.value))
+        return step, (step.shaped(take(self.query, step.rows)), key, value), arguments
+
+
+def _stream_of(dropout: Dropout, scores: Scores, number: int) -> tuple[int, int]:
+    """The seed and offset of one call's dropout. No other call, rank or group of heads has the same."""
+    positions = scores.positions
+    tokens = positions.derived(
+        "digest", lambda: hashlib.blake2s(positions.rows.tobytes() + b"by" + positions.columns.tobytes()).digest()
+    )
+    call = struct.pack("<IIqq", *dropout.keys, scores.first_head, number)
+    seed, offset = struct.unpack("<II", hashlib.blake2s(tokens + call, digest_size=8).digest())
+    # Some releases read the seed as an int32. The generator counts its offset in fours.
+    return seed >> 1, (offset >> 3) * 4
