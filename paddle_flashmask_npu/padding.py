@@ -24,7 +24,7 @@ from .data.documents import (
     token_axis,
     token_id,
 )
-from .data.tensors import integers, require_tensor, tensor_beside
+from .data.tensors import host_tensor, integers, require_tensor, tensor_beside
 from .pylayers import MAX_ROWS, index_first_axis, index_put_first_axis
 
 __all__ = [
@@ -168,7 +168,7 @@ def prepare_flashmask_inputs(
         aligned = documents.pack(aligned_with_ids("labels", integers("labels", labels), padded_ids.shape))
         result["shift_labels"] = row(next_token_labels(aligned, documents.bounds[1:] - 1), fill=IGNORED_LABEL)
     if flag("return_lengths", return_lengths):
-        result["cu_seqlens"] = paddle.to_tensor(documents.bounds, place=paddle.CPUPlace())
+        result["cu_seqlens"] = host_tensor(documents.bounds)
         result["max_seqlen"] = documents.longest
     return result
 
@@ -191,7 +191,7 @@ def cu_seqlens_from_position_ids(position_ids: Any) -> tuple[paddle.Tensor, int]
     is_start = positions == 0
     is_start[..., 0] = True
     bounds = np.append(np.flatnonzero(is_start), positions.size).astype(np.int32)
-    return paddle.to_tensor(bounds, place=paddle.CPUPlace()), int(np.diff(bounds).max())
+    return host_tensor(bounds), int(np.diff(bounds).max())
 
 
 def _rank_count(sp_size: int) -> int:

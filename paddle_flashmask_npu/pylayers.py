@@ -22,13 +22,11 @@ class IndexFirstAxis(paddle.autograd.PyLayer):
         require_tensor("input", input, min_axes=1)
         ctx.count = input.shape[0]
         rows = _remember_rows(ctx, indices, ctx.count)
-        with paddle.amp.auto_cast(False):
-            return take_rows(input, rows)
+        return take_rows(input, rows)
 
     @staticmethod
     def backward(ctx: Any, grad_output: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        with paddle.amp.auto_cast(False):
-            return add_rows(grad_output, ctx.rows, ctx.count), *ctx.other_gradients
+        return add_rows(grad_output, ctx.rows, ctx.count), *ctx.other_gradients
 
 
 class IndexPutFirstAxis(paddle.autograd.PyLayer):
@@ -45,13 +43,11 @@ class IndexPutFirstAxis(paddle.autograd.PyLayer):
             raise ValueError(f"indices must have one entry for each of the {values.shape[0]} values, got {len(rows)}")
         if (repeat := first_repeat(rows)) is not None:
             raise ValueError(f"indices must be distinct, as a row can hold only one value, but {repeat} is repeated")
-        with paddle.amp.auto_cast(False):
-            return put_rows(values, rows, count)
+        return put_rows(values, rows, count)
 
     @staticmethod
     def backward(ctx: Any, grad_output: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        with paddle.amp.auto_cast(False):
-            return take_rows(grad_output, ctx.rows), *ctx.other_gradients
+        return take_rows(grad_output, ctx.rows), *ctx.other_gradients
 
 
 def index_first_axis(input: paddle.Tensor, indices: Any) -> paddle.Tensor:

@@ -143,8 +143,8 @@ def test_vision_language_positions_keep_their_form_and_mark_no_documents():
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_as_a_data_loaders_collate_function(workers):
-    loader = paddle.io.DataLoader(IDS * 3, batch_size=2, collate_fn=prepare, num_workers=workers)
-    assert [plain(batch) for batch in loader] == [plain(prepare(IDS))] * 3
+    loader = paddle.io.DataLoader(IDS * 30, batch_size=2, collate_fn=prepare, num_workers=workers)
+    assert [plain(batch) for batch in loader] == [plain(prepare(IDS))] * 30
 
 
 @pytest.mark.slow
@@ -152,8 +152,8 @@ def test_unpadded_tokens_can_leave_a_worker():
     def unpad(rows):
         return fm.unpad_input(paddle.to_tensor(rows), np.array(rows) > 0)[0]
 
-    loader = paddle.io.DataLoader(IDS, batch_size=2, collate_fn=unpad, num_workers=1)
-    assert [tokens.tolist() for tokens in loader] == [[1, 2, 3, 4, 5]]
+    loader = paddle.io.DataLoader(IDS * 30, batch_size=2, collate_fn=unpad, num_workers=1)
+    assert [tokens.tolist() for tokens in loader] == [[1, 2, 3, 4, 5]] * 30
 
 
 @given(st.integers(0, 2**32), st.sampled_from(["float32", "float16", "bfloat16"]), st.integers(0, 2))

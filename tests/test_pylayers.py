@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.pylayers import IndexFirstAxis, IndexPutFirstAxis
+from tests import fake_ascend
 
 FLOATS = ["float32", "float64", "float16", "bfloat16"]
 OTHERS = ["bool", "uint8", "int8", "int16", "int32", "int64", "complex64", "complex128", "float8_e4m3fn"]
@@ -93,6 +94,15 @@ def test_views(view):
 def test_a_result_large_enough_for_huge_pages():
     values = np.random.default_rng(0).standard_normal((1100, 1025), np.float32)
     np.testing.assert_array_equal(fm.index_first_axis(tensor(values), np.arange(1100)[::-1]).numpy(), values[::-1])
+
+
+@fake_ascend.needed
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_only_sound_kernels_run_on_an_npu(dtype):
+    table, grad = tensor(np.ones((3, 2)), dtype, grad=True), tensor(np.ones((4, 2)), dtype)
+    with fake_ascend.watch() as seen:
+        fm.index_put_first_axis(fm.index_first_axis(table, [2, 0, 2]), [3, 0, 1], 4).backward(grad)
+    assert seen.kernels and seen.unsound_kernels == []
 
 
 def test_no_indices():

@@ -7,25 +7,23 @@ this records gradients; the PyLayers do that.
 import numpy as np
 import paddle
 
-from .tensors import allocate, dtype_name, host_view, stays_on_host, tensor_beside
+from ..tensors import full, without_autocast
+from .tensors import allocate, dtype_name, host_view, in_host_memory, tensor_beside
 
 
+@without_autocast
 def take_rows(source: paddle.Tensor, rows: np.ndarray) -> paddle.Tensor:
     """``source[rows]``."""
     if _is_float8(source):
         return take_rows(source.cast("float32"), rows).cast(source.dtype)
     if not len(rows) or 0 in source.shape:
         return _zeros(len(rows), source)
-    if stays_on_host(source):
+    if in_host_memory(source):
         return _take_on_host(source, rows)
-    index = tensor_beside(source, rows)
-    if source.dtype == paddle.float16:
-        # A plugin device falls back to CPU kernels. There float16 has no `gather`, but it has this equivalent.
-        table = source.reshape([source.shape[0], -1])
-        return paddle.nn.functional.embedding(index, table).reshape([len(rows), *source.shape[1:]])
-    return paddle.gather(source, index, axis=0)
+    return paddle.gather(source, tensor_beside(source, rows), axis=0)
 
 
+@without_autocast
 def put_rows(values: paddle.Tensor, rows: np.ndarray, count: int) -> paddle.Tensor:
     """``count`` rows of zeros, with ``values`` at ``rows``, which are distinct."""
     if _is_float8(values):
@@ -34,13 +32,14 @@ def put_rows(values: paddle.Tensor, rows: np.ndarray, count: int) -> paddle.Tens
         return _zeros(count, values)
     origins = np.full(count, len(rows))
     origins[rows] = np.arange(len(rows))
-    if not stays_on_host(values):
+    if not in_host_memory(values):
         return take_rows(paddle.concat([values, _zeros(1, values)]), origins)
     result = _take_on_host(values, origins)
     host_view(result)[origins == len(rows)] = 0
     return result
 
 
+@without_autocast
 def add_rows(values: paddle.Tensor, rows: np.ndarray, count: int) -> paddle.Tensor:
     """As `put_rows`, but rows may repeat and are summed, in float32 or wider."""
     if first_repeat(rows) is None or 0 in values.shape:
@@ -68,7 +67,7 @@ def _take_on_host(source: paddle.Tensor, rows: np.ndarray) -> paddle.Tensor:
 
 
 def _zeros(count: int, like: paddle.Tensor) -> paddle.Tensor:
-    return paddle.zeros([count, *like.shape[1:]], like.dtype).to(like.place)
+    return full([count, *like.shape[1:]], 0, like.dtype, like.place)
 
 
 def _is_float8(tensor: paddle.Tensor) -> bool:

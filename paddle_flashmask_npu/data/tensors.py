@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 
 from ..checks import integer_array
+from ..tensors import empty
 
 _HUGE_PAGE = 2**21
 
@@ -30,11 +31,6 @@ def in_host_memory(value: Any) -> bool:
     return isinstance(value, paddle.Tensor) and value.place.is_cpu_place() and not value.is_dist()
 
 
-def stays_on_host(value: Any) -> bool:
-    """Whether what we make from ``value`` belongs on the CPU, and Paddle would allocate it there."""
-    return paddle.get_device() == "cpu" and (in_host_memory(value) or not isinstance(value, paddle.Tensor))
-
-
 def host_view(tensor: paddle.Tensor) -> np.ndarray:
     """A CPU tensor's memory as an array. bfloat16 shows as uint16, as it does in ``Tensor.numpy``."""
     dtype = np.dtype(dtype_name(tensor).replace("bfloat16", "uint16"))
@@ -47,11 +43,10 @@ def host_view(tensor: paddle.Tensor) -> np.ndarray:
 
 
 def allocate(shape: Sequence[int], dtype: Any) -> tuple[paddle.Tensor, np.ndarray]:
-    """An unfilled tensor, and an array through which to fill it. Only for use where `stays_on_host` holds.
-
-    Paddle owns the memory: a tensor that borrows an array's crashes a DataLoader worker.
-    """
-    tensor = paddle.empty(shape, dtype)
+    """An unfilled CPU tensor, and an array through which to fill it."""
+    tensor = empty(shape, dtype, paddle.CPUPlace())
+    if paddle.io.get_worker_info() is not None:
+        _survive_the_workers_queue(tensor)
     array = host_view(tensor)
     if array.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         # Page faults cost more than the copy itself. NumPy gives this hint for its own arrays; Paddle does not.
@@ -70,11 +65,24 @@ def integers(name: str, value: Any) -> np.ndarray:
 
 def tensor_beside(neighbour: Any, *parts: np.ndarray, axis: int = 0) -> paddle.Tensor:
     """Join arrays into a tensor on the device of ``neighbour``, or on the default device if that is not a tensor."""
-    if not stays_on_host(neighbour):
-        place = neighbour.place if isinstance(neighbour, paddle.Tensor) else None
-        return paddle.to_tensor(np.concatenate(parts, axis), place=place)
+    place = neighbour.place if isinstance(neighbour, paddle.Tensor) else None
+    if place.is_cpu_place() if place is not None else paddle.get_device() == "cpu":
+        return host_tensor(*parts, axis=axis)
+    return paddle.to_tensor(np.concatenate(parts, axis), place=place)
+
+
+def host_tensor(*parts: np.ndarray, axis: int = 0) -> paddle.Tensor:
+    """Join arrays straight into a CPU tensor."""
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
-    tensor, array = allocate(shape, parts[0].dtype.name)
+    tensor, array = allocate(shape, getattr(paddle, parts[0].dtype.name))
     np.concatenate(parts, axis, out=array)
     return tensor
+
+
+def _survive_the_workers_queue(tensor: paddle.Tensor) -> None:
+    """A DataLoader worker queues ``tensor.get_tensor()``, which owns nothing, and drops the tensor. If the queue's
+    thread is late, it reads freed memory and the worker dies. So have that method return a co-owner."""
+    owner = paddle.base.core.DenseTensor()
+    owner._share_data_with(tensor.get_tensor())
+    tensor.get_tensor = lambda: owner
