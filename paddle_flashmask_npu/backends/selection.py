@@ -12,6 +12,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from ..masks.runs import Ints
 from .contract import Gradients
 
 
@@ -19,7 +20,7 @@ class Selection(NamedTuple):
     """Everything about one call but its query, key and value.
 
     For each block ``b`` in its list, row ``i`` sees the ``block_size`` keys from ``first_key[i] + b * block_size`` on,
-    as far as they lie below ``key_limit[i]``. A block that is listed twice counts twice.
+    as far as they lie below ``key_limit[i]``. A block that is listed twice may give any numbers, but nothing worse.
     """
 
     blocks: Tensor
@@ -61,6 +62,17 @@ class SelectedBackend(Protocol):
         selection: Selection,
     ) -> Gradients:
         """The gradients, in the query's dtype, which ``out`` and ``grad_out`` have too."""
+
+
+def key_ranges(query_bounds: Ints, key_bounds: Ints, queries: int, causal: bool, align: str) -> tuple[Ints, Ints]:
+    """`Selection.first_key` and `Selection.key_limit`."""
+    counts = np.diff(query_bounds, append=queries)  # The rows past the last bound form a sequence with no keys.
+    key_ends = np.append(key_bounds[1:], key_bounds[-1])
+    first, limit = key_bounds.repeat(counts), key_ends.repeat(counts)
+    if causal:
+        shifts = key_bounds - query_bounds if align == "top_left" else key_ends - query_bounds - counts
+        limit = (np.arange(1, queries + 1) + shifts.repeat(counts)).clip(first, limit)
+    return first.astype(np.int32), limit.astype(np.int32)
 
 
 def on_device(array: NDArray[Any], place: Any) -> Tensor:

@@ -10,14 +10,13 @@ from paddle import Tensor, nn
 
 from .. import backends
 from ..attention import flashmask_attention, varlen_attention
-from ..backends.selection import Selection
+from ..backends.selection import Selection, key_ranges
 from ..checks import MAX_HEAD_DIM, MAX_TOKENS, integer, real
 from ..masks.varlen import _checked as checked_cu_seqlens
 from ..tensors import FLOAT_DTYPES, autocast_dtype, without_autocast
 from .autograd import attend_selected
 from .choice import choose_blocks
 from .layout import BlockSizes, Layout, checked_sizes, layout_of
-from .lists import key_ranges
 from .parts import Compressor, Projection, rotate
 
 _BRANCHES = 3  # Compressed, selected and sliding, in this order along each projection's output.

@@ -1,4 +1,4 @@
-"""Which keys each row may see, and the checks of the blocks that it lists."""
+"""The lists of blocks that the caller gives, and their checks."""
 
 from typing import Any
 
@@ -11,17 +11,6 @@ from ..masks.runs import Ints
 from ..tensors import full
 
 _LARGEST_BLOCK = 2**30  # Out of range for any sequence, and exact in float32, through which Paddle passes a bound.
-
-
-def key_ranges(query_bounds: Ints, key_bounds: Ints, queries: int, causal: bool, align: str) -> tuple[Ints, Ints]:
-    """`Selection.first_key` and `Selection.key_limit`."""
-    counts = np.diff(query_bounds, append=queries)  # The rows past the last bound form a sequence with no keys.
-    key_ends = np.append(key_bounds[1:], key_bounds[-1])
-    first, limit = key_bounds.repeat(counts), key_ends.repeat(counts)
-    if causal:
-        shifts = key_bounds - query_bounds if align == "top_left" else key_ends - query_bounds - counts
-        limit = (np.arange(1, queries + 1) + shifts.repeat(counts)).clip(first, limit)
-    return first.astype(np.int32), limit.astype(np.int32)
 
 
 def checked_lists(topk_indices: Any, queries: int, kv_heads: int) -> Tensor | Ints:

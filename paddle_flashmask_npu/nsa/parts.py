@@ -14,7 +14,7 @@ from paddle import Tensor, nn
 
 from ..backends.selection import device_name, on_device
 from ..masks.runs import Ints
-from ..tensors import device_type
+from ..tensors import device_type, without_autocast
 
 
 class Projection(nn.Linear):
@@ -66,6 +66,24 @@ def rotate(x: Tensor, positions: Ints, theta: float | None) -> Tensor:
     # A table whose length is a power of two serves many batches.
     table = _cosines_and_sines(1 << int(positions.max()).bit_length(), x.shape[2], theta, device_name(x.place))
     cos, sin = paddle.gather(table, on_device(positions.clip(min=0), x.place), axis=0).unsqueeze(1).chunk(2, axis=-1)
+    return _Rotation.apply(x, cos, sin)
+
+
+class _Rotation(paddle.autograd.PyLayer):
+    """A rotation's gradient is the opposite rotation, so nothing of ``x`` has to be kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.cos, ctx.sin = cos, sin
+        return _turned(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _turned(grad, ctx.cos, -ctx.sin), None, None
+
+
+@without_autocast
+def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.chunk(2, axis=-1)
     return paddle.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)
 

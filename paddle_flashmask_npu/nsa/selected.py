@@ -9,11 +9,11 @@ from paddle import Tensor
 from .. import backends
 from ..attention import varlen_attention
 from ..attention.arguments import PACKED, checked_inputs
-from ..backends.selection import Selection
+from ..backends.selection import Selection, key_ranges
 from ..checks import MAX_TOKENS, flag, integer, real
 from ..masks.varlen import checked_bounds
 from .autograd import attend_selected
-from .lists import are_filled, check_blocks, checked_lists, key_ranges, own_copy
+from .lists import are_filled, check_blocks, checked_lists, own_copy
 
 
 def nsa_selected_attention(
@@ -48,7 +48,7 @@ def nsa_selected_attention(
         softmax_scale: The factor on ``q.k``. By default ``dim ** -0.5``.
         return_softmax_lse: Also return the log-sum-exp, float32 ``[queries, heads]``. It has no gradient.
         validate: Raise for a repeated or out-of-range block, which waits for the device. Without the check, a
-            block out of range is unused and a repeated one counts twice.
+            block out of range is unused and a repeated one gives unspecified numbers.
         backend: ``"cpu"``, ``"ascend"`` or ``"portable"``. By default it follows the device.
 
     Returns:

@@ -112,13 +112,14 @@ def test_without_validation_a_block_out_of_range_is_unused(backend, wild, as_ten
     case.check(validate=False, backend=backend)
 
 
-def test_without_validation_a_repeated_block_counts_twice(backend):
-    case = random_case([(5, 40)], 8, 1, unused=0)
-    once = case.run(causal=False, backend=backend)
-    case.lists = case.lists.repeat(2, axis=2)
-    twice = case.run(causal=False, validate=False, backend=backend)
-    for name, expected in (once | {"lse": once["lse"] + np.log(2)}).items():
-        np.testing.assert_allclose(twice[name], expected, atol=1e-5, err_msg=name)
+def test_without_validation_a_repeated_block_harms_no_other_sequence(backend):
+    case = random_case([(5, 40), (9, 9)], 8, 4)
+    before = case.run(backend=backend)
+    case.lists[:5] = 2
+    after = case.run(validate=False, backend=backend)
+    for name, first in {"out": 5, "query": 5, "key": 40, "value": 40}.items():
+        assert np.isfinite(after[name]).all()
+        np.testing.assert_allclose(after[name][first:], before[name][first:], atol=1e-6, err_msg=name)
 
 
 @pytest.mark.parametrize("extreme", [1e30, np.inf, np.nan])
@@ -137,6 +138,9 @@ def test_hidden_keys_have_no_effect(backend, extreme):
 @pytest.mark.parametrize(("lengths", "count"), [([(3, 0)], 2), ([(0, 3)], 2), ([(0, 0)], 2), ([(3, 3)], 0)])
 def test_empty_axes(backend, lengths, count):
     case = random_case(lengths, 2, count)
+    case.inputs = [paddle.ones(x.shape) for x in case.inputs]  # to_tensor leaves an empty array on the CPU.
+    for x in case.inputs:
+        x.stop_gradient = False
     results = case.run(backend=backend)
     assert results.pop("out").sum() == 0 and np.isneginf(results.pop("lse")).all()
     assert [list(grad.shape) for grad in results.values()] == [x.shape for x in case.inputs]
@@ -198,7 +202,9 @@ def test_the_lists_may_be_reused_before_backward(backend):
     np.testing.assert_allclose(to_numpy(case.inputs[1].grad), expected["key"], atol=2e-5)
 
 
-def test_changing_the_key_before_backward_is_an_error(backend):
+def test_changing_the_key_before_backward_is_an_error(backend, device):
+    if device == "npu":
+        pytest.skip("without strided kernels, the key that is kept may be a copy")
     case = random_case([(12, 12)], 4, 2)
     query, key, value = (x * 1 for x in case.inputs)
     out = attend(case, query, key, value, backend=backend)

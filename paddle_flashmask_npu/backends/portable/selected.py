@@ -125,7 +125,9 @@ def _take(table: Tensor, index: Tensor) -> Tensor:
 
 
 def _add(table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-    return paddle.scatter_nd_add(table, index.reshape([-1, 1]), rows.flatten(0, 2))
+    # On the NPU, scatter_nd_add waits for the device, and scatter agrees with other devices only on a base of zeros.
+    zeros = full(table.shape, 0, paddle.float32, table.place)
+    return table + paddle.scatter(zeros, index.flatten(), rows.flatten(0, 2), overwrite=False)
 
 
 def _piece(tokens: Tensor, rows: slice, key: Tensor) -> Tensor:
