@@ -9,6 +9,9 @@ from CANN's headers, operator documentation and tiling checks. It objects in thr
 
 Launches run only when something waits for their stream. Paddle's own kernels fall back to the CPU and so do wait, but
 are not counted as host waits. They also need a CPU kernel, which half precision mostly lacks.
+
+Ranks on one machine can talk as they would over HCCL: set PADDLE_DISTRI_BACKEND=xccl, and FLAGS_selected_npus to the
+rank. A transfer that no peer answers faults after HCCL_EXEC_TIMEOUT seconds (120).
 """
 
 import contextlib

@@ -41,6 +41,7 @@ def environment(paddle: Path, release: str) -> dict[str, str]:
         # As in Paddle's own NPU image.
         "FLAGS_use_stride_kernel": "0",
         "FLAGS_allocator_strategy": "naive_best_fit",
+        "PADDLE_XCCL_BACKEND": "npu",
     }
 
 
@@ -71,12 +72,13 @@ def _cached(name: str, inputs: list[Path], build: Callable[[Path], None]) -> Pat
 def _compile(library: Path, folder: str, sources: list[str], *options: str) -> None:
     # One translation unit, because the standard headers cost more than our own code.
     unit = "".join(f'#include "{SOURCES / folder / source}.cc"\n' for source in sources)
-    link = ["-o", str(library), f"-Wl,-soname,{library.name}", "-Wl,--no-as-needed"]
+    # Paddle unloads its plugins on exit, while our thread for transfers still runs: hence nodelete.
+    link = ["-o", str(library), f"-Wl,-soname,{library.name}", "-Wl,--no-as-needed,-z,nodelete"]
     subprocess.run([*COMPILER, *FLAGS, "-xc++", "-", *link, *options], input=unit, text=True, check=True)
 
 
 def _build_base(folder: Path) -> None:
-    _compile(folder / "libascendcl.so", "cann", RUNTIME)
+    _compile(folder / "libascendcl.so", "cann", RUNTIME, "-pthread")
     _compile(folder / "libnnopbase.so", "cann", OPERATORS, *OPTIMIZE, f"-L{folder}", "-lascendcl")
 
 
@@ -87,7 +89,8 @@ def _build_operators(folder: Path, base: Path, release: str) -> None:
 
 
 def _build_plugin(folder: Path, base: Path, paddle: Path) -> None:
-    options = [f"-isystem{paddle}/include", f"-L{paddle}/libs", "-lphi_core", f"-L{base}", "-lascendcl", "-ldl"]
-    _compile(folder / "libpaddle-custom-npu.so", "plugin", ["device", "gather"], *options)
+    options = [f"-isystem{paddle}/include", f"-L{paddle}/libs", "-lphi_core", "-ldl"]
+    options += [f"-L{base}", "-lnnopbase", "-lascendcl"]
+    _compile(folder / "libpaddle-custom-npu.so", "plugin", ["device", "collectives", "kernels"], *options)
     (folder / "preload").mkdir()  # Paddle takes every library in the folder itself for a plugin
     _compile(folder / "preload" / "libkernel_log.so", "plugin", ["kernel_log"], "-ldl")

@@ -186,8 +186,8 @@ def test_undefined_outputs_are_poisoned():
 
 @pytest.mark.parametrize(("dtype", "mode"), [("bfloat16", 2), ("float16", 0)])
 def test_nsa(dtype, mode):
-    random = np.random.default_rng(0)
-    topk = np.stack([random.integers(1, 3, (45, 2)), np.zeros((45, 2), int)], -1)
+    topk = np.tile([0, 1], (45, 2, 1))
+    topk[32:40] = [[2, 0], [1, 2]]
     call = Nsa([(40, 48), (5, 64)], topk, dtype=dtype, mode=mode, mask=paddle.ones([1, 1], "bool"))
 
     def visible(s, i, j, d):

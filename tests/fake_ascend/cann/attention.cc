@@ -38,8 +38,11 @@ void check_compressed_mask(const std::vector<uint8_t>& mask) {
 class Runner {
  public:
   explicit Runner(const Attention& attention)
-      : a(attention), pass(a.tensors, sizes_of(a.tensors), a.given.scale), pse(a.pse.read()),
-        mask(a.mask.read_bytes()), drop(a.drop.read_bytes()) {}
+      : a(attention),
+        pass(a.tensors, sizes_of(a.tensors), a.given.scale),
+        pse(a.pse.read()),
+        mask(a.mask.read_bytes()),
+        drop(a.drop.read_bytes()) {}
 
   void run() {
     if (a.mask && !a.has_dense_mask()) check_compressed_mask(mask);
@@ -66,7 +69,8 @@ class Runner {
     row.spans = {span};
     pass.multiply(first_token + i, head, row);
     scale_and_add_pse(head, i, span);
-    for (int64_t j = 0; hidden && j < span.size(); ++j) row.scores[j] = hidden[span.begin + j] ? kHidden : row.scores[j];
+    for (int64_t j = 0; hidden && j < span.size(); ++j)
+      row.scores[j] = hidden[span.begin + j] ? kHidden : row.scores[j];
     if (a.drop) read_dropout(earlier_pairs + (head * rows + i) * columns + span.begin);
     // Packed statistics too are stored sequence by sequence as [heads, rows], whatever their shape says.
     pass.attend(first_token + i, head, first_token * a.given.heads + head * rows + i, row);
@@ -82,8 +86,8 @@ class Runner {
     if (!first) return {0, 0};
     Span span = {first - hidden, static_cast<const uint8_t*>(memrchr(hidden, 0, columns)) - hidden + 1};
     REQUIRE(window.begin <= span.begin && span.end <= window.end,
-            "attenMask shows row %ld keys outside [%ld, %ld), which sparseMode %ld may skip", i, window.begin, window.end,
-            a.given.mode);
+            "attenMask shows row %ld keys outside [%ld, %ld), which sparseMode %ld may skip", i, window.begin,
+            window.end, a.given.mode);
     return span;
   }
 

@@ -73,8 +73,8 @@ void check_packed_window(const Attention& a, size_t s) {
   int64_t rows = a.sequences[s].queries.size(), columns = a.sequences[s].keys.size();
   int64_t mode = a.given.mode, before = a.given.before, after = a.given.after;
   auto require = [&](bool holds, const char* rule) {
-    REQUIRE(holds, "sparseMode %ld needs %s, but preTokens is %ld, nextTokens %ld, and sequence %zu is %ld by %ld", mode,
-            rule, before, after, s, rows, columns);
+    REQUIRE(holds, "sparseMode %ld needs %s, but preTokens is %ld, nextTokens %ld, and sequence %zu is %ld by %ld",
+            mode, rule, before, after, s, rows, columns);
   };
   bool band = mode == kBand || (mode >= kLastIsBand && s == a.band_sequence);
   if (mode == kBottomRightCausal || mode == kLastIsBand) require(rows <= columns, "Sq <= Skv");
@@ -100,8 +100,8 @@ void check_prefix(const Attention& a) {
           a.sequences.size());
   for (size_t s = 0; s < a.prefix.size(); ++s) {
     int64_t most = a.sequences[s].keys.size(), least = std::max<int64_t>(0, most - a.sequences[s].queries.size());
-    REQUIRE(least <= a.prefix[s] && a.prefix[s] <= most, "prefix[%zu] is %ld, outside [%ld, %ld]", s, a.prefix[s], least,
-            most);
+    REQUIRE(least <= a.prefix[s] && a.prefix[s] <= most, "prefix[%zu] is %ld, outside [%ld, %ld]", s, a.prefix[s],
+            least, most);
   }
 }
 

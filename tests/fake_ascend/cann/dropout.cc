@@ -30,7 +30,8 @@ void describe_dropout(aclOpExecutor& call, const aclIntArray* handle, double pro
   call.run = [=] {
     uint64_t stream = mix(mix(seed) ^ offset), threshold = probability * 0x1p32;
     std::vector<uint8_t> bytes(mask.bytes());
-    for (size_t bit = 0; bit < 8 * bytes.size(); ++bit) bytes[bit / 8] |= (mix(stream + bit) >> 32 >= threshold) << bit % 8;
+    for (size_t bit = 0; bit < 8 * bytes.size(); ++bit)
+      bytes[bit / 8] |= (mix(stream + bit) >> 32 >= threshold) << bit % 8;
     mask.write_bytes(bytes);
   };
 }

@@ -137,14 +137,15 @@ int launch(const char* name, void* workspace_address, uint64_t workspace_size, a
       REQUIRE(serial_of(argument) == serial, "a handle was destroyed before the launch");
     }
     Tensor workspace = checked_workspace(*call, workspace_address, workspace_size);
-    enqueue(stream, "aclnn" + call->name, live_buffers(*call, workspace, device), [call, workspace, wrong = corruption] {
-      workspace.poison();
-      for (const Tensor& output : call->outputs) output.poison();  // whatever `run` doesn't write is undefined
-      call->run();
-      for (const Tensor& output : call->outputs) {
-        if (wrong.hits(call->name, output.name)) corrupt(output);
-      }
-    });
+    enqueue(stream, "aclnn" + call->name, live_buffers(*call, workspace, device),
+            [call, workspace, wrong = corruption] {
+              workspace.poison();
+              for (const Tensor& output : call->outputs) output.poison();  // whatever `run` doesn't write is undefined
+              call->run();
+              for (const Tensor& output : call->outputs) {
+                if (wrong.hits(call->name, output.name)) corrupt(output);
+              }
+            });
     journal(format("\"operator\": \"%s\"", name) + call->facts);
   });
 }

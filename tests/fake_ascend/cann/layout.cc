@@ -7,7 +7,8 @@ namespace {
 // The tensor as [batch, tokens, heads, dim]. A layout with an H axis needs `heads` to split it.
 Tensor canonical(const Tensor& tensor, const std::string& layout, int64_t heads) {
   if (!tensor) return tensor;
-  REQUIRE(tensor.rank() == int(layout.size()), "%s has %d axes in layout %s", tensor.name, tensor.rank(), layout.c_str());
+  REQUIRE(tensor.rank() == int(layout.size()), "%s has %d axes in layout %s", tensor.name, tensor.rank(),
+          layout.c_str());
   REQUIRE(tensor.count() > 0, "%s is empty", tensor.name);
   Tensor view = tensor;
   view.shape = {1, 1, 1, 1}, view.strides = {0, 0, 0, 0};

@@ -42,6 +42,21 @@ void check_lengths(const Nsa& nsa) {
   }
 }
 
+// The causal gradient doesn't mask by position, as forward does. It takes an early row's list to be 0, 1, 2..., and
+// masks only one diagonal block in a later row's.
+void check_causal_list(const Nsa& nsa, const int32_t* blocks, int64_t i) {
+  int64_t count = nsa.given.block_count, diagonal = i / nsa.given.block_size;
+  if (i + 1 >= nsa.given.block_size * count) {
+    REQUIRE(*std::max_element(blocks, blocks + count) <= diagonal && std::count(blocks, blocks + count, diagonal) <= 1,
+            "row %ld lists a later block, or its own twice, which the gradient would take as visible", i);
+    return;
+  }
+  for (int64_t slot = 0; slot < count; ++slot) {
+    REQUIRE(slot <= diagonal ? blocks[slot] == slot : blocks[slot] > diagonal,
+            "row %ld must list the blocks 0 to %ld in order, and then only later ones", i, diagonal);
+  }
+}
+
 // As on the device, a block that is listed twice counts twice.
 void select(const Nsa& nsa, const int32_t* blocks, int64_t i, int64_t keys, Row& row) {
   int64_t size = nsa.given.block_size;
@@ -53,6 +68,7 @@ void select(const Nsa& nsa, const int32_t* blocks, int64_t i, int64_t keys, Row&
     if (nsa.causal) span.end = std::min(span.end, i + 1);
     if (span.size() > 0) row.spans.push_back(span);
   }
+  if (nsa.causal && nsa.given.backward) check_causal_list(nsa, blocks, i);
   REQUIRE(!row.spans.empty(), "row %ld selects only later blocks, and its result is undefined", i);
 }
 
@@ -85,7 +101,8 @@ void describe_nsa(aclOpExecutor& call, const NsaArguments& given) {
   nsa.given = given;
   nsa.tensors = checked_tensors(call, given.handles, given.backward, given.layout, given.heads);
   nsa.topk = call.input(given.topk, "topkIndices");
-  Ints query_ends = call.ints(given.query_ends, "actualSeqQLen"), key_ends = call.ints(given.key_ends, "actualSeqKvLen");
+  Ints query_ends = call.ints(given.query_ends, "actualSeqQLen"),
+       key_ends = call.ints(given.key_ends, "actualSeqKvLen");
   nsa.sequences = packed_sequences(query_ends, key_ends, nsa.tensors.query.shape[1], nsa.tensors.key.shape[1]);
   Tensor mask = call.optional_input(given.mask, "attenMask");
   REQUIRE(!mask || mask.rank() == 2, "attenMask has %d axes, not 2", mask.rank());

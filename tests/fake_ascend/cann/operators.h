@@ -7,7 +7,15 @@
 namespace fake {
 
 enum SparseMode {
-  kWindowedMask, kWholeMask, kTopLeftCausal, kBottomRightCausal, kBand, kPrefixMask, kPrefix, kLastIsBand, kFirstIsBand
+  kWindowedMask,
+  kWholeMask,
+  kTopLeftCausal,
+  kBottomRightCausal,
+  kBand,
+  kPrefixMask,
+  kPrefix,
+  kLastIsBand,
+  kFirstIsBand
 };
 enum PseType { kBiasAfterScale, kBiasBeforeScale, kAlibi, kRootAlibi };
 

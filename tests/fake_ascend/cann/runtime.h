@@ -71,6 +71,10 @@ Stream& known_stream(void* handle);
 int device_of(const Stream& stream);
 // Nothing runs until something waits for it. A Refusal thrown by `run` is a device fault, which fails that wait.
 void enqueue(Stream& stream, const std::string& name, Blocks buffers, std::function<void()> run);
+// Work that needs other processes: `step` is called until it returns true, and must not block.
+void enqueue_transfer(Stream& stream, const std::string& name, Blocks buffers, std::function<bool()> step);
+// Runs what it can of the work before the event, and says whether that was all.
+bool advance(const Event& event);
 void wait_for(const Event& event);
 void wait_for(Stream& stream);
 void wait_for_device(int device);

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <deque>
 #include <list>
+#include <thread>
 #include <utility>
 
 #include "runtime.h"
@@ -12,16 +13,19 @@ namespace fake {
 struct Work {
   std::string name;
   Blocks buffers;
-  std::function<void()> run;
+  std::function<bool()> step;
   uint64_t issued_at;
 };
 
 struct Stream {
   int device;
   std::deque<Work> queue;
+  uint64_t after_transfers = 0;  // a tick after the last one was queued
 };
 
 namespace {
+
+using namespace std::chrono_literals;
 
 auto& streams = *new std::list<Stream>;
 std::string& unreported_fault = *new std::string;
@@ -32,22 +36,33 @@ void fault(const std::string& message) {
   if (unreported_fault.empty()) unreported_fault = message;
 }
 
-void run_until(Stream& stream, uint64_t when) {
-  while (!stream.queue.empty() && stream.queue.front().issued_at < when) {
-    Work work = std::move(stream.queue.front());
-    stream.queue.pop_front();
-    if (!work.buffers.empty()) note_write(stream.device, &stream, work.issued_at);
-    try {
-      work.run();
-    } catch (const Refusal& refusal) {
-      fault(work.name + ": " + refusal.message);
-    }
-    --counters.pending_work;
+void push(Stream& stream, Work work) {
+  stream.queue.push_back(std::move(work));
+  ++counters.pending_work;
+}
+
+bool step(Stream& stream, Work& work) {
+  if (!work.buffers.empty()) note_write(stream.device, &stream, work.issued_at);
+  try {
+    return work.step();
+  } catch (const Refusal& refusal) {
+    fault(work.name + ": " + refusal.message);
+    return true;
   }
 }
 
-void report_fault() {
-  if (!unreported_fault.empty()) throw Refusal{kDeviceFault, std::exchange(unreported_fault, "")};
+void advance_transfers() {
+  for (Stream& stream : streams) advance({&stream, stream.after_transfers});
+}
+
+// Another rank may be waiting for a transfer while this one's host does something else, so transfers can't be left
+// until a wait. They are only late.
+void keep_transfers_moving() {
+  for (;;) {
+    std::this_thread::sleep_for(50ms);
+    std::lock_guard guard(lock());
+    advance_transfers();
+  }
 }
 
 }  // namespace
@@ -69,26 +84,44 @@ Stream& known_stream(void* handle) {
 int device_of(const Stream& stream) { return stream.device; }
 
 void enqueue(Stream& stream, const std::string& name, Blocks buffers, std::function<void()> run) {
-  stream.queue.push_back({name, std::move(buffers), std::move(run), tick()});
-  ++counters.pending_work;
+  push(stream, {name, std::move(buffers), [run] { return run(), true; }, tick()});
+}
+
+void enqueue_transfer(Stream& stream, const std::string& name, Blocks buffers, std::function<bool()> step) {
+  static std::once_flag started;
+  std::call_once(started, [] { std::thread(keep_transfers_moving).detach(); });
+  push(stream, {name, std::move(buffers), std::move(step), tick()});
+  stream.after_transfers = tick();
+}
+
+void order_after(Stream& stream, const Event& event) {
+  push(stream, {"event", {}, [event] { return advance(event); }, tick()});
+}
+
+bool advance(const Event& event) {
+  Stream* stream = event.stream;
+  while (stream && !stream->queue.empty() && stream->queue.front().issued_at < event.recorded_at) {
+    if (!step(*stream, stream->queue.front())) return false;
+    stream->queue.pop_front();
+    --counters.pending_work;
+  }
+  return true;
 }
 
 void wait_for(const Event& event) {
-  if (event.stream) run_until(*event.stream, event.recorded_at);
-  report_fault();
+  while (!advance(event)) {
+    advance_transfers();
+    std::this_thread::sleep_for(300us);
+  }
+  if (!unreported_fault.empty()) throw Refusal{kDeviceFault, std::exchange(unreported_fault, "")};
 }
 
 void wait_for(Stream& stream) { wait_for(Event{&stream, tick()}); }
 
 void wait_for_device(int device) {
   for (Stream& stream : streams) {
-    if (stream.device == device) run_until(stream, tick());
+    if (stream.device == device) wait_for(stream);
   }
-  report_fault();
-}
-
-void order_after(Stream& stream, const Event& event) {
-  if (event.stream) enqueue(stream, "event", {}, [event] { run_until(*event.stream, event.recorded_at); });
 }
 
 // Paddle's pool hands a freed buffer to the very next tensor. That is safe behind a launch on the same stream, and

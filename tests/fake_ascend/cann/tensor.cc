@@ -82,8 +82,10 @@ Floats Tensor::read() const {
   auto all = read_bytes();
   Floats values(count());
   for (size_t i = 0; i < values.size(); ++i) {
-    if (dtype == kFloat32) std::memcpy(&values[i], &all[4 * i], 4);
-    else values[i] = decode(dtype, all[2 * i] | all[2 * i + 1] << 8);
+    if (dtype == kFloat32)
+      std::memcpy(&values[i], &all[4 * i], 4);
+    else
+      values[i] = decode(dtype, all[2 * i] | all[2 * i + 1] << 8);
   }
   return values;
 }
@@ -157,7 +159,10 @@ Tensor tensor_of(const aclTensor* handle, const char* name) {
   bool known = false;
   for (int dtype : {kFloat32, kFloat16, kInt32, kUint8, kInt64, kBool, kBfloat16}) known |= tensor.dtype == dtype;
   REQUIRE(known, "%s has dtype %d, which no operator here takes", name, tensor.dtype);
-  int plain = tensor.rank() == 3 ? kFormatNcl : tensor.rank() == 4 ? kFormatNchw : tensor.rank() == 5 ? kFormatNcdhw : -2;
+  int plain = tensor.rank() == 3   ? kFormatNcl
+              : tensor.rank() == 4 ? kFormatNchw
+              : tensor.rank() == 5 ? kFormatNcdhw
+                                   : -2;
   REQUIRE(handle->format == kFormatNd || handle->format == plain, "%s has format %d, not ND", name, handle->format);
   for (int axis = 0; axis < tensor.rank(); ++axis) {
     REQUIRE(tensor.shape[axis] >= 0 && tensor.strides[axis] >= 0, "%s has a negative size or stride", name);

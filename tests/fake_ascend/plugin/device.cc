@@ -7,14 +7,11 @@
 #include <numeric>
 #include <unordered_map>
 
-#include "../cann/runtime.h"
-#include "paddle/phi/backends/device_ext.h"
+#include "hooks.h"
 
 using namespace fake;
 
 namespace {
-
-C_Status hook(const std::function<void()>& body) { return entry("npu", body) == 0 ? C_SUCCESS : C_FAILED; }
 
 // A kernel that falls back to the CPU waits for its copies, where the real device's kernel would not wait at all.
 bool inside_fallback() {
@@ -68,7 +65,9 @@ void add_streams(C_DeviceInterface& hooks) {
     return hook([&] { *stream = reinterpret_cast<C_Stream>(create_stream(device->id)); });
   };
   hooks.destroy_stream = [](C_Device, C_Stream) { return C_SUCCESS; };  // events may still point at it
-  hooks.create_event = [](C_Device, C_Event* event) { return *event = reinterpret_cast<C_Event>(new Event), C_SUCCESS; };
+  hooks.create_event = [](C_Device, C_Event* event) {
+    return *event = reinterpret_cast<C_Event>(new Event), C_SUCCESS;
+  };
   hooks.destroy_event = [](C_Device, C_Event event) { return delete &as_event(event), C_SUCCESS; };
   hooks.record_event = [](C_Device, C_Stream stream, C_Event event) {
     return hook([&] { as_event(event) = {&known_stream(stream), tick()}; });
@@ -77,7 +76,10 @@ void add_streams(C_DeviceInterface& hooks) {
     return hook([&] { order_after(known_stream(stream), as_event(event)); });
   };
   // A real stream moves on by itself, so polling must succeed in the end. It is not a wait.
-  hooks.query_event = [](C_Device, C_Event event) { return hook([&] { wait_for(as_event(event)); }); };
+  hooks.query_event = [](C_Device, C_Event event) {
+    std::lock_guard guard(lock());
+    return advance(as_event(event)) ? C_SUCCESS : C_FAILED;
+  };
   hooks.synchronize_event = [](C_Device, C_Event event) { return host_wait([&] { wait_for(as_event(event)); }); };
   hooks.synchronize_stream = [](C_Device, C_Stream stream) {
     return host_wait([&] { wait_for(known_stream(stream)); });
@@ -93,7 +95,8 @@ void add_streams(C_DeviceInterface& hooks) {
 
 void add_memory(C_DeviceInterface& hooks) {
   hooks.device_memory_allocate = [](C_Device device, void** address, size_t size) {
-    return hook([&] { *address = allocate(device->id, size); });
+    constexpr size_t kDescriptor = 64;  // Paddle asks for this much more than the tensor, and never uses it
+    return hook([&] { *address = allocate(device->id, size - kDescriptor); });
   };
   hooks.device_memory_deallocate = [](C_Device, void* address, size_t) { return hook([&] { deallocate(address); }); };
   hooks.host_memory_allocate = [](C_Device, void** address, size_t size) {
@@ -104,7 +107,8 @@ void add_memory(C_DeviceInterface& hooks) {
     return hook([&] { *unused = (*total = size_t{64} << 30) - counters.live_bytes; });
   };
   // Whatever exceeds the largest chunk bypasses Paddle's pool, so we learn each tensor's bounds and lifetime.
-  hooks.device_min_chunk_size = hooks.device_max_chunk_size = [](C_Device, size_t* size) { return *size = 1, C_SUCCESS; };
+  hooks.device_min_chunk_size =
+      hooks.device_max_chunk_size = [](C_Device, size_t* size) { return *size = 1, C_SUCCESS; };
   hooks.device_extra_padding_size = [](C_Device, size_t* size) { return *size = 0, C_SUCCESS; };
 }
 
@@ -161,4 +165,5 @@ void InitPlugin(CustomRuntimeParams* params) {
   add_memory(hooks);
   add_blocking_copies(hooks);
   add_queued_copies(hooks);
+  add_collectives(hooks);
 }

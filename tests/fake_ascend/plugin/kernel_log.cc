@@ -7,8 +7,9 @@
 #include <mutex>
 #include <string>
 
-#define SELECT_KERNEL \
-  "_ZNK3phi13KernelFactory24SelectKernelOrThrowErrorERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEERKNS_9KernelKeyEb"
+#define SELECT_KERNEL                                                                                             \
+  "_ZNK3phi13KernelFactory24SelectKernelOrThrowErrorERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEERKNS_" \
+  "9KernelKeyEb"
 
 // The layouts of phi::KernelKey and phi::KernelResult.
 struct KernelKey {
@@ -29,8 +30,8 @@ auto& counts = *new std::map<std::pair<std::string, int>, int64_t>;
 
 }  // namespace
 
-KernelResult select_kernel(const void* factory, const std::string& name, const KernelKey& key, bool strided)
-    asm(SELECT_KERNEL);
+KernelResult select_kernel(const void* factory, const std::string& name, const KernelKey& key,
+                           bool strided) asm(SELECT_KERNEL);
 
 KernelResult select_kernel(const void* factory, const std::string& name, const KernelKey& key, bool strided) {
   static auto* paddles_own = [factory] {
