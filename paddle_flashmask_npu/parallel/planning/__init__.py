@@ -1,0 +1,1 @@
+"""Who holds which tokens, and which keys go where at each step. NumPy only."""

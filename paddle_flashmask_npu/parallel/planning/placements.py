@@ -1,0 +1,59 @@
+"""Placements. Each gives an int32 ``[tokens]`` array of the rank that holds each token."""
+
+from typing import Any
+
+import numpy as np
+
+from ...checks import integer, integer_list
+from ...masks import FlashMask
+from ...masks.runs import Ints
+from .balance import balanced_teams
+from .workload import document_bounds, row_work
+
+PLACEMENTS = ("contiguous", "zigzag", "zigzag_document", "adaptive")
+MAX_RANKS = 4096
+
+
+def split_sizes(length: Any, parts: int) -> Any:
+    """The sizes of contiguous parts, of which the first ``length % parts`` get one more: 10 over 3 is ``[4, 3, 3]``.
+
+    Given a list of lengths, it returns one such list for each.
+    """
+    parts = integer("parts", parts, minimum=1, maximum=2 * MAX_RANKS)
+    if isinstance(length, (list, tuple)) or getattr(length, "ndim", 0):
+        return [split_sizes(each, parts) for each in integer_list("length", length, maximum=2**63 - 1).tolist()]
+    size, extra = divmod(integer("length", length), parts)
+    return [size + 1] * extra + [size] * (parts - extra)
+
+
+def place(mask: FlashMask, placement: str, world_size: int, team_size: int) -> Ints:
+    tokens = mask.num_keys
+    if placement == "zigzag":
+        return _zigzag(np.array([tokens]), world_size)
+    if placement == "zigzag_document":
+        return _zigzag(np.diff(document_bounds(mask)), world_size)
+    sizes = np.array(split_sizes(tokens, world_size))
+    ranks = np.arange(world_size, dtype=np.int32).repeat(sizes)
+    if placement == "adaptive" and team_size < world_size:
+        # A Ulysses team shares its work by heads, so only whole teams need balancing.
+        teams = balanced_teams(row_work(mask), document_bounds(mask), sizes.reshape(-1, team_size).sum(axis=1))
+        ranks[teams.argsort(kind="stable")] = ranks.copy()
+    return ranks
+
+
+def _zigzag(lengths: Ints, world_size: int) -> Ints:
+    """Cut each document into ``2 * world_size`` chunks, and give a rank one from each end.
+
+    Left-over tokens go round the chunks from one document to the next, so that short ones don't pile up on rank 0.
+    """
+    chunks = 2 * world_size
+    size, extra = np.divmod(lengths, chunks)
+    turn = (extra.cumsum() - extra) % chunks
+    # So a document is four runs of chunks: long, short, long and short.
+    wrapped, stop = np.maximum(turn + extra - chunks, 0), np.minimum(turn + extra, chunks)
+    edges = np.stack([0 * turn, wrapped, turn, stop, 0 * turn + chunks], axis=1)
+    chunk_sizes = (size[:, None] + [1, 0, 1, 0]).ravel()
+    run_sizes = np.diff(edges).ravel() * chunk_sizes
+    offsets = np.arange(lengths.sum()) - (run_sizes.cumsum() - run_sizes).repeat(run_sizes)
+    chunk = edges[:, :-1].ravel().repeat(run_sizes) + offsets // chunk_sizes.repeat(run_sizes)
+    return np.minimum(chunk, chunks - 1 - chunk).astype(np.int32)
