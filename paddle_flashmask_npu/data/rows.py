@@ -47,7 +47,8 @@ def add_rows(values: paddle.Tensor, rows: np.ndarray, count: int) -> paddle.Tens
     if values.is_complex():
         return paddle.as_complex(add_rows(paddle.as_real(values), rows, count))
     wide = values if values.dtype == paddle.float64 else values.cast("float32")
-    return paddle.scatter_nd_add(_zeros(count, wide), tensor_beside(wide, rows[:, None]), wide).cast(values.dtype)
+    # Some devices clear the rows first and an NPU does not, which comes to the same on zeros.
+    return paddle.scatter(_zeros(count, wide), tensor_beside(wide, rows), wide, overwrite=False).cast(values.dtype)
 
 
 def first_repeat(rows: np.ndarray) -> int | None:
