@@ -1,0 +1,88 @@
+"""The ``flashmask`` command. Each subcommand is a module with a ``run`` function, and loads only when it is chosen."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from pathlib import Path
+
+from .. import __version__
+from ..checks import MAX_TOKENS
+from ..masks.gallery import FAMILIES
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command. The exit status is 0 for success, 1 for a failed check and 2 for bad input."""
+    parser = _parser()
+    options = vars(parser.parse_args(argv))
+    command = options.pop("command")
+    if command is None:
+        parser.print_help()
+        return 0
+    # Paddle says this on import, about a compiler cache that nothing here uses.
+    warnings.filterwarnings("ignore", message="No ccache found")
+    try:
+        return import_module(f".{command}", __name__).run(**options)
+    except (ImportError, OSError, ValueError) as error:
+        print(f"flashmask {command}: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="flashmask", description="Packed training with FlashMask attention, for PaddlePaddle."
+    )
+    parser.add_argument("--version", action="version", version=f"paddle_flashmask_npu {__version__}")
+    commands = parser.add_subparsers(dest="command", title="commands")
+    for name, summary, add_options in (
+        ("demo", "pack real text, train a small model on it and report what was measured", _demo_options),
+        ("doctor", "list versions and devices, check each backend and time the mask families", _doctor_options),
+        ("show", "draw a mask in the terminal or to an image file", _show_options),
+    ):
+        add_options(commands.add_parser(name, help=summary, description=f"{summary.capitalize()}."))
+    return parser
+
+
+def _demo_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", nargs="?", type=Path, help="a text, JSONL or JSON file (default: the standard library's docstrings)")
+    add("--encoding", default="utf-8", help="the file's encoding, such as gbk or utf-16 (default: %(default)s)")
+    add("--field", dest="fields", action="append", metavar="NAME", help="the JSON field with the text; repeat to join")
+    add("--paragraphs", action="store_true", help="in a text file, a document ends at a blank line, not at every line")
+    add("--seconds", type=_between(0, 86400), default=45, help="how long to train (default: %(default)s)")
+    add("--tokens", type=_between(16, 4096), default=2048, help="the length of a packed row (default: %(default)s)")
+
+
+def _doctor_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--report", type=Path, metavar="FILE", help="also write the output to this file, to attach to a bug report")
+    add("--tokens", type=_between(64, 2**20), help="the length to time (default: 2048 on a CPU, 16384 elsewhere)")
+
+
+def _show_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("family", type=lambda text: text.replace("-", "_"), choices=FAMILIES, metavar="FAMILY", help="%(choices)s")
+    add(
+        "--lengths",
+        type=_between(1, MAX_TOKENS),
+        nargs="+",
+        default=[10, 4, 12, 6],
+        metavar="N",
+        help="its documents, blocks or buckets; their sum is the mask's length (default: 10 4 12 6)",
+    )
+    add("-o", "--output", type=Path, metavar="FILE", help="write an image, such as mask.png; needs matplotlib")
+
+
+def _between(low: int, high: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not (text.isdecimal() and low <= int(text) <= high):
+            raise argparse.ArgumentTypeError(f"must be a whole number from {low} to {high}, got {text!r}")
+        return int(text)
+
+    return whole_number

@@ -1,0 +1,84 @@
+import re
+import sys
+
+import paddle
+import pytest
+
+from paddle_flashmask_npu.backends import cpu
+from paddle_flashmask_npu.masks.gallery import FAMILIES
+from tests import fake_ascend
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu_alone(device):
+    if device != "cpu":
+        pytest.skip("the doctor finds devices for itself, and takes long to check them")
+
+
+def test_a_healthy_machine(flashmask, tmp_path):
+    status, out, _ = flashmask("doctor", "--tokens", 64, "--report", tmp_path / "report.txt")
+    assert status == 0
+    assert out == (tmp_path / "report.txt").read_text() + f"Wrote {tmp_path / 'report.txt'}\n"
+    expected = [
+        rf"paddlepaddle +{paddle.__version__}",
+        rf"instruction sets .*using {cpu.instruction_set()}",
+        rf"threads +{cpu.thread_count()}",
+        "cpu +ok",
+        "portable +ok",
+        "ascend +can't run: Paddle sees no npu device",
+        *(rf"{family} .* GFLOP/s" for family in FAMILIES),
+    ]
+    assert [pattern for pattern in expected if not re.search(f"^  {pattern}", out, re.MULTILINE)] == []
+
+
+@pytest.mark.slow
+def test_a_wrong_gradient_is_found(flashmask, monkeypatch):
+    backward = cpu.backward
+
+    def wrong(*arguments, **options):
+        gradients = backward(*arguments, **options)
+        return gradients._replace(key=gradients.value)
+
+    monkeypatch.setattr(cpu, "backward", wrong)
+    status, out, _ = flashmask("doctor", "--tokens", 64)
+    assert status == 1 and re.search("cpu +FAILED.*gradient of key", out) and "families on portable" in out
+
+
+def test_a_bad_setting_is_reported_and_the_rest_still_runs(flashmask, monkeypatch):
+    monkeypatch.setenv("FLASHMASK_NUM_THREADS", "many")
+    monkeypatch.setattr("paddle_flashmask_npu.cli.checkup.FAMILIES", ())
+    status, out, _ = flashmask("doctor", "--tokens", 64)
+    assert status == 1 and re.search("threads +FAILED.*'many'", out) and re.search("portable +ok", out)
+
+
+def test_a_paddle_that_does_not_load(flashmask, monkeypatch):
+    monkeypatch.delitem(sys.modules, "paddle_flashmask_npu.cli.checkup", raising=False)
+    monkeypatch.setitem(sys.modules, "paddle", None)
+    status, out, _ = flashmask("doctor")
+    assert status == 1 and "numpy" in out and "Paddle does not load" in out
+
+
+ON_THE_DOUBLE = """
+from paddle_flashmask_npu.backends import ascend
+from paddle_flashmask_npu.cli import main
+from tests import fake_ascend
+
+checks = ascend.first_use_checks
+
+def first_checks():
+    remaining = iter(checks())
+    yield next(remaining)
+    with fake_ascend.wrong_results("*", output="dk"):
+        yield next(remaining)
+
+ascend.first_use_checks = first_checks
+raise SystemExit(main(["doctor", "--tokens", "64"]))
+"""
+
+
+@pytest.mark.slow
+def test_on_the_ascend_double():
+    done = fake_ascend.run_python("-c", ON_THE_DOUBLE)
+    assert done.returncode == 1, done.stderr
+    assert re.search("ascend +ok on npu:0", done.stdout) and done.stdout.count("GFLOP/s") == 2 * len(FAMILIES)
+    assert re.search(r"operator calls.*\n.* ok\n.*FAILED.*key", done.stdout)
