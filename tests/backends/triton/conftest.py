@@ -1,0 +1,43 @@
+"""These tests run on Paddle's CPU tensors under Triton's interpreter, or with ``--device gpu`` on a real GPU."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+
+from paddle_flashmask_npu import backends
+from paddle_flashmask_npu.tensors import full
+
+# tools/check-triton sets TRITON_INTERPRET, so that under it a missing Triton fails.
+if find_spec("triton") is None and "TRITON_INTERPRET" not in os.environ:
+    collect_ignore = ["test_contract.py", "test_cuda.py", "test_first_use.py", "test_kernels.py"]
+
+
+@pytest.fixture
+def gpu(device, monkeypatch):
+    """The stand-in that the backend launches on, or None on a real GPU. The check at first use is off."""
+    from paddle_flashmask_npu.backends.triton import adapter
+
+    monkeypatch.setattr(adapter, "_check_at_first_use", lambda *call: None)
+    if device == "gpu":
+        return None
+    if device != "cpu" or os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("needs a GPU, or TRITON_INTERPRET=1")
+    from .interpreter import InterpretedGpu
+
+    interpreted, plain_array = InterpretedGpu(), adapter._array
+    monkeypatch.setitem(backends.FAST_BACKEND_OF_DEVICE, "cpu", "triton")
+    monkeypatch.setattr(backends.load("triton"), "unavailable", lambda: None)
+    monkeypatch.setattr(adapter, "_devices", {})
+    monkeypatch.setattr(adapter, "_gpu", lambda place: interpreted)
+    monkeypatch.setattr(adapter, "_current_stream", lambda place: 0)
+    monkeypatch.setattr(adapter, "_array", lambda *given: interpreted.allow(plain_array(*given)))
+    monkeypatch.setattr(adapter, "empty", lambda shape, *rest: full(shape, float("nan"), *rest))
+    return interpreted
+
+
+@pytest.fixture
+def interpreted(gpu):
+    if gpu is None:
+        pytest.skip("looks inside the interpreter")
+    return gpu

@@ -1,0 +1,1 @@
+"""The compiling steps of tools/check-triton."""
