@@ -1,0 +1,76 @@
+"""From a model's inputs to its mask, and what a mask says about its batch."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..checks import host_array, integer_array
+from ..masks import FlashMask, families
+
+INDICES = "attn_mask_startend_row_indices"
+
+
+def batch_mask(indices: Any, attention_mask: Any, batch: int, queries: int, keys: int) -> FlashMask:
+    """The mask of a decoder's forward pass. As in the trainers' models, indices win over an ``attention_mask``."""
+    if indices is None and attention_mask is None:
+        return families.causal(keys, num_queries=queries)
+    if indices is None:
+        name, mask = "attention_mask", _from_attention_mask(attention_mask, queries)
+    elif isinstance(indices, FlashMask):
+        name, mask = INDICES, indices
+    else:
+        array = integer_array(INDICES, indices)
+        name, mask = INDICES, FlashMask(array, causal=array.shape[3:] != (4,), num_queries=queries)
+    if mask.shape[0] not in (1, batch) or mask.shape[2:] != (queries, keys):
+        raise ValueError(
+            f"{name} must describe {batch} rows of {queries} new and {keys - queries} cached tokens, "
+            f"got {mask.shape[0]} rows of {mask.num_queries} queries and {mask.num_keys} keys"
+        )
+    return mask
+
+
+def _from_attention_mask(attention_mask: Any, queries: int) -> FlashMask:
+    array = host_array("attention_mask", attention_mask)
+    if array.ndim not in (2, 3, 4) or (array < 0).any():
+        raise ValueError(
+            "attention_mask must be [batch, keys], [batch, queries, keys] or [batch, heads, queries, keys], with 0 for "
+            f"what is hidden and nothing negative; got shape {list(array.shape)} and a least value of {array.min()}"
+        )
+    if array.ndim > 2:
+        return FlashMask.from_dense(array != 0)
+    if array.all():
+        return families.causal(array.shape[1], num_queries=queries)
+    return FlashMask(np.where(array, queries, 0), causal=True, num_queries=queries)
+
+
+def last_rows(mask: FlashMask) -> NDArray[Any]:
+    """``[batch, keys]``: one past the last row that sees each key, and 0 for padding, which none sees."""
+    return np.where(mask.ends > mask.starts, mask.ends, 0).max(axis=(1, 2))
+
+
+def document_lengths(mask: FlashMask) -> NDArray[Any]:
+    """The real tokens in each document of a square mask. A document ends where no later row sees into it."""
+    ends = last_rows(mask)
+    starts = np.ones(ends.shape, bool)
+    starts[:, 1:] = np.maximum.accumulate(ends, axis=1)[:, :-1] <= np.arange(1, mask.num_keys)
+    lengths = np.bincount(starts.cumsum()[ends.ravel() > 0])
+    return lengths[lengths > 0]
+
+
+def positions_cross_mask(positions: NDArray[Any], mask: FlashMask) -> bool:
+    """Whether ``[batch, length]`` positions start again, at 0 then 1, on a token that sees the one before it."""
+    rows = np.arange(1, mask.num_keys - 1)
+    sees_previous = ((mask.starts[..., :-2] <= rows) & (rows < mask.ends[..., :-2])).any(axis=(1, 2))
+    restarts = (positions[:, :-2] > 0) & (positions[:, 1:-1] == 0) & (positions[:, 2:] == 1)
+    return bool((restarts & sees_previous & (last_rows(mask)[:, 2:] > 0)).any())
+
+
+def positions_follow_columns(positions: NDArray[Any], mask: FlashMask) -> bool:
+    """Whether each key is as many positions as columns away from the last real token that sees it."""
+    ends, positions = np.broadcast_arrays(last_rows(mask), positions)
+    columns = np.arange(mask.num_keys)
+    last_real = np.maximum.accumulate(np.where(ends > 0, columns, 0), axis=1)
+    offsets = columns - positions
+    readers = np.take_along_axis(last_real, np.maximum(ends - 1, 0), axis=1)
+    return bool((np.take_along_axis(offsets, readers, axis=1) == offsets)[ends > 0].all())

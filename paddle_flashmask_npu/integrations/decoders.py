@@ -1,0 +1,127 @@
+"""What happens around a decoder's forward pass: its mask is made, and nothing is allowed to ignore it."""
+
+from typing import Any
+
+import paddle
+from paddle.distributed import fleet
+
+from ..checks import integer_array
+from ..masks import FlashMask
+from .batches import INDICES, batch_mask, positions_cross_mask, positions_follow_columns
+from .passes import ForwardPass
+from .patches import Call
+
+NO_STATIC_GRAPH = "to_static is not supported, as each batch's mask is made on the host; use the dynamic model"
+
+
+class DecoderHook:
+    """Wraps the ``forward`` of a stack of decoder layers, such as ``LlamaModel``.
+
+    Attributes:
+        unmasked_layer: The name of a layer elsewhere in the model that mixes tokens and takes no mask of ours.
+        indexed_passes: How many passes have come with indices.
+    """
+
+    def __init__(self, decoder: Any, unmasked_layer: str | None) -> None:
+        self.decoder, self.unmasked_layer = decoder, unmasked_layer
+        self.indexed_passes = 0
+
+    def __call__(self, call: Call) -> Any:
+        if not paddle.in_dynamic_mode():
+            raise ValueError(NO_STATIC_GRAPH)
+        arguments = call.arguments
+        if not isinstance(arguments.get(INDICES), ForwardPass):
+            self._refuse_unshared_sequence()
+            arguments[INDICES] = ForwardPass(*self.read(arguments))
+        # With indices and no attention_mask, the models build no dense mask.
+        forward_pass, arguments["attention_mask"] = arguments[INDICES], None
+        output = call.run()
+        missed = sorted(set(range(len(self.decoder.layers))) - forward_pass.served)
+        if missed:
+            raise RuntimeError(
+                f"layers {missed} of {type(self.decoder).__name__} ran without their mask, so tokens saw what they "
+                "must not; their attention was replaced or reconfigured after enable(), or does not call the library's"
+            )
+        return output
+
+    def read(self, arguments: dict[str, Any]) -> tuple[FlashMask, int | None]:
+        """The mask that a model's arguments describe, and how many positions a batch with indices uses."""
+        batch, length = token_shape(arguments)
+        cached = _cached_tokens(arguments.get("past_key_values"))
+        indices, positions = arguments.get(INDICES), arguments.get("position_ids")
+        mask = batch_mask(indices, arguments.get("attention_mask"), batch, length, cached + length)
+        self.indexed_passes += indices is not None
+        if indices is not None and self.unmasked_layer:
+            raise ValueError(
+                f"this batch has {INDICES}, but the model's {self.unmasked_layer} would mix its documents "
+                "whatever the attention does; give this model padded batches"
+            )
+        if positions is None or cached:
+            return mask, None
+        positions = integer_array("position_ids", positions)
+        if positions.shape in ((1, length), (batch, length)):
+            self._check_positions(positions, mask, indices is not None)
+        return mask, None if indices is None else int(positions.max()) + 1
+
+    def _check_positions(self, positions: Any, mask: FlashMask, indexed: bool) -> None:
+        if not indexed and positions_cross_mask(positions, mask):
+            raise ValueError(
+                f"position_ids start again from 0 inside a row, as a packed batch's do, but {INDICES} did not reach "
+                f"{type(self.decoder).__name__}, so the documents would see each other; pass the indices on to it"
+            )
+        if getattr(self.decoder.config, "alibi", False) and indexed and not positions_follow_columns(positions, mask):
+            raise ValueError(
+                "ALiBi counts distance in columns, and these position_ids count it otherwise, as they do for answers "
+                "that share a prompt; give each answer its own copy of the prompt"
+            )
+
+    def _refuse_unshared_sequence(self) -> None:
+        ranks = context_parallel_size()
+        if ranks > 1 and self.decoder.training and paddle.is_grad_enabled():
+            raise ValueError(
+                f"this job shares each sequence among {ranks} ranks, but nothing has shared out this batch, so its "
+                "loss and gradients would be wrong; pass callbacks=[FlashMaskCallback()] to the Trainer"
+            )
+
+
+class WrapperHook:
+    """Wraps the outermost ``forward``, whose ``**kwargs`` could swallow the indices."""
+
+    def __init__(self, name: str, decoders: list[DecoderHook]) -> None:
+        self.name, self.decoders = name, decoders
+
+    def __call__(self, call: Call) -> Any:
+        given, before = [name for name in call.given() if name.endswith("row_indices")], self._indexed_passes()
+        output = call.run()
+        if given and self._indexed_passes() == before:
+            raise ValueError(
+                f"{self.name} was given {given[0]} and did not pass it on to its decoder as {INDICES}, "
+                "so packed documents saw each other"
+            )
+        return output
+
+    def _indexed_passes(self) -> int:
+        return sum(decoder.indexed_passes for decoder in self.decoders)
+
+
+def token_shape(arguments: dict[str, Any]) -> tuple[int, int]:
+    """The batch size and the length."""
+    for name, axes in (("input_ids", 2), ("inputs_embeds", 3)):
+        if arguments.get(name) is not None:
+            shape = list(arguments[name].shape)
+            if len(shape) != axes:
+                raise ValueError(f"{name} must have {axes} axes, the batch and the length first, got shape {shape}")
+            return shape[0], shape[1]
+    raise ValueError("the model needs input_ids or inputs_embeds, got neither")
+
+
+def context_parallel_size() -> int:
+    """The size of the group that both trainers give the same batch, and whose gradients they add up."""
+    groups = getattr(fleet.fleet, "_hcg", None)
+    return 1 if groups is None else groups.get_sep_parallel_world_size()
+
+
+def _cached_tokens(cache: Any) -> int:
+    if hasattr(cache, "get_seq_length"):
+        return int(cache.get_seq_length())
+    return 0 if not cache or cache[0] is None else cache[0][0].shape[1]

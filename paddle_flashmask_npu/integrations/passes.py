@@ -1,0 +1,85 @@
+"""One forward pass's mask, on its way down a model, and the attention that it ends in."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from paddle import Tensor
+
+from ..attention.arguments import BATCHED, checked_inputs, checked_scores, checked_sink
+from ..attention.autograd import attend
+from ..attention.seeds import draw_dropout
+from ..masks import FlashMask
+from ..masks.positions import whole_positions
+
+
+@dataclass
+class LayerTerms:
+    """What one attention layer keeps from its model's config."""
+
+    number: int
+    backend: str | None
+    window_size: int | None = None
+    alibi_slopes: Tensor | None = None
+    tensor_parallel_rank: int = 0
+
+
+class ForwardPass:
+    """Takes the place of ``attn_mask_startend_row_indices`` among a decoder's arguments.
+
+    The models hand that argument to each layer unread, and recompute keeps it for backward. So every layer shares one
+    mask, and several passes can be under way at once.
+
+    Attributes:
+        mask: Over all of the pass's tokens, before any layer's window.
+        position_count: The largest position plus one, where the pass needs its own rotary table.
+        served: The numbers of the layers that have used the mask.
+    """
+
+    def __init__(self, mask: FlashMask, position_count: int | None = None) -> None:
+        self.mask, self.position_count = mask, position_count
+        self.served: set[int] = set()
+
+    def attention(
+        self,
+        layer: LayerTerms,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        dropout: float = 0.0,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sink: Tensor | None = None,
+    ) -> Tensor:
+        """``[batch, length, heads, dim]``, in and out."""
+        self.served.add(layer.number)
+        query, key, value, sizes = checked_inputs(query, key, value, BATCHED)
+        check_length(sizes.queries, self.mask.num_queries)
+        mask = self._layer_mask(layer, sizes.keys)
+        scores = checked_scores(
+            sizes,
+            query.place,
+            mask,
+            whole_positions(mask),
+            softmax_scale=scale,
+            softcap=softcap,
+            alibi_slopes=layer.alibi_slopes,
+            dropout=draw_dropout(dropout, True, None, "", query.place),
+        )._replace(first_head=layer.tensor_parallel_rank * sizes.heads)
+        sink = None if sink is None else checked_sink(sink, sizes.heads, query.place)
+        return attend(query, key, value, scores, sink, layer.backend)[0]
+
+    def _layer_mask(self, layer: LayerTerms, keys: int) -> FlashMask:
+        mask = self.mask.with_window(layer.window_size)
+        if layer.window_size is None or keys >= mask.num_keys:
+            return mask
+        # A sliding layer's cache has let go of its oldest keys.
+        return mask.derived(("newest keys", keys), lambda: mask.slice(columns=slice(-keys, None)))
+
+
+def check_length(received: Any, expected: int) -> None:
+    if received != expected:
+        raise ValueError(
+            f"attention got rows of {received} tokens where the batch has {expected}. With sequence_parallel, a model "
+            "cuts its tokens into rows of config.seq_length or config.max_sequence_length: pad every row to that length"
+        )

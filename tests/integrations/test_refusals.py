@@ -1,0 +1,207 @@
+"""Whatever would leak between documents, or give a wrong loss, is an error that names its cause."""
+
+import sys
+import types
+from importlib import import_module
+
+import paddle
+import pytest
+
+import paddle_flashmask_npu as fm
+
+from .trainers import (
+    INDICES,
+    IS_NLP,
+    NAME,
+    assert_close,
+    decoder_of,
+    documents,
+    enabled_model,
+    hooks,
+    logits,
+    logits_alone,
+    only_paddlenlp,
+    packed,
+    tiny_model,
+    train,
+    training_arguments,
+)
+
+SAMPLES = documents([5, 7])
+
+
+class Wrapper(paddle.nn.Layer):
+    """It drops what it doesn't know."""
+
+    def __init__(self, *parts):
+        super().__init__()
+        self.parts = paddle.nn.LayerList(parts)
+
+    def forward(self, input_ids, **kwargs):
+        return self.parts[0](input_ids)
+
+
+def unsupported_model():
+    sizes = {"vocab_size": 16, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    package, stem = ("mistral", "Mistral") if IS_NLP else ("qwen2_5_vl", "Qwen2_5_VLText")
+    config = getattr(import_module(f"{NAME}.transformers.{package}.configuration"), f"{stem}Config")
+    model = getattr(import_module(f"{NAME}.transformers.{package}.modeling"), f"{stem}Model")
+    return model(config(**sizes, num_key_value_heads=2, intermediate_size=16, max_position_embeddings=16))
+
+
+def test_an_unknown_model_is_refused_by_name_and_nothing_changes():
+    other, model = unsupported_model(), tiny_model()
+    with pytest.raises(ValueError, match=f"{type(other).__name__} is not supported.*LlamaForCausalLM"):
+        hooks.enable(Wrapper(model, other))
+    assert not any("forward" in vars(layer) for layer in model.sublayers(include_self=True))
+    with pytest.raises(ValueError, match="Linear holds no supported decoder"):
+        hooks.enable(paddle.nn.Linear(2, 2))
+    with pytest.raises(TypeError, match=r"model must be a paddle\.nn\.Layer, got str"):
+        hooks.enable("llama")
+    with pytest.raises(ValueError, match="backend must be"):
+        hooks.enable(model, backend="fast")
+
+
+def test_a_pipeline_model_is_refused():
+    package = "llama.modeling_pp" if IS_NLP else "llama.modeling"
+    pipe = import_module(f"{NAME}.transformers.{package}").LlamaForCausalLMPipe
+    model = pipe.__new__(pipe)  # Building one takes a pipeline group.
+    paddle.nn.Layer.__init__(model)
+    with pytest.raises(ValueError, match="LlamaForCausalLMPipe is a pipeline-parallel"):
+        hooks.enable(model)
+
+
+def test_another_version_is_refused(monkeypatch):
+    monkeypatch.setattr(import_module(NAME), "__version__", "0.9.1")
+    with pytest.raises(ValueError, match=f"{NAME} 0.9.1 is not supported"):
+        hooks.enable(tiny_model())
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_to_static_is_refused(full_graph):
+    with pytest.raises(ValueError, match="to_static"):
+        hooks.enable(paddle.jit.to_static(tiny_model(), full_graph=full_graph))
+    with pytest.raises(ValueError, match="to_static is not supported"):
+        paddle.jit.to_static(enabled_model(), full_graph=full_graph)
+
+
+def test_indices_that_a_wrapper_swallows():
+    model = Wrapper(tiny_model())
+    hooks.enable(model)
+    with pytest.raises(ValueError, match=f"Wrapper was given {INDICES} and did not pass it on"):
+        model(**packed(SAMPLES))
+
+
+def test_packed_positions_without_indices():
+    batch = packed(SAMPLES)
+    del batch[INDICES]
+    with pytest.raises(ValueError, match="position_ids start again"):
+        enabled_model()(**batch)
+
+
+@pytest.mark.parametrize(
+    "mixer",
+    [lambda: paddle.nn.GRU(4, 4), lambda: paddle.nn.Conv1D(4, 4, 3), lambda: paddle.nn.MultiHeadAttention(4, 2)],
+)
+def test_a_layer_that_mixes_tokens_takes_no_packed_batch(mixer):
+    inner, mixer = tiny_model(), mixer()
+    hooks.enable(Wrapper(inner, mixer))
+    assert_close(logits_alone(inner, SAMPLES), logits_alone(tiny_model(), SAMPLES))
+    with pytest.raises(ValueError, match=f"{type(mixer).__name__} would mix its documents"):
+        inner(**packed(SAMPLES))
+
+
+def test_an_attention_that_ignores_its_mask():
+    class Blind(paddle.nn.Layer):
+        def forward(self, hidden_states, *args, **kwargs):
+            return hidden_states.cumsum(1), None
+
+    model = enabled_model()
+    decoder_of(model).layers[1].self_attn = Blind()
+    with pytest.raises(RuntimeError, match=r"layers \[1\] of LlamaModel ran without their mask"):
+        model(**packed(SAMPLES))
+    with pytest.raises(ValueError, match="Blind is not supported"):
+        hooks.enable(model)
+
+
+def test_masks_that_do_not_fit():
+    model, batch = enabled_model(), packed(SAMPLES)
+    with pytest.raises(ValueError, match=f"{INDICES} must describe 1 rows of 12 new"):
+        logits(model, batch | {INDICES: batch[INDICES][:, :, :5]})
+    with pytest.raises(ValueError, match="nothing negative"):
+        decoder_of(model)(batch["input_ids"], attention_mask=paddle.full([1, 1, 12, 12], -1e9).triu(1))
+
+
+@only_paddlenlp
+def test_alibi_with_a_shared_prompt():
+    with pytest.raises(ValueError, match="ALiBi counts distance in columns"):
+        enabled_model("llama-alibi")(**packed([{"prompt_ids": [3, 4, 5], "answer_ids": [[6, 7], [8]]}]))
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "value"),
+    [("llama", "sep_parallel_degree", 2), ("llama", "use_long_sequence_strategies", True)]
+    if IS_NLP
+    else [("ernie", "apply_rope_fusion", True)],
+)
+def test_settings_that_discard_positions(name, setting, value):
+    model = tiny_model(name)
+    setattr(model.config, setting, value)
+    with pytest.raises(ValueError, match=setting):
+        hooks.enable(model)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["to_static", "pipeline_parallel_degree"]
+    if IS_NLP
+    else ["to_static", "pipeline_model_parallel_size", "context_parallel_size"],
+)
+def test_the_callback_refuses_training_arguments(setting, tmp_path):
+    args = training_arguments(tmp_path)
+    setattr(args, setting, 2)
+    with pytest.raises(ValueError, match=setting):
+        hooks.FlashMaskCallback().on_train_begin(args, None, None, model=enabled_model(), train_dataloader=None)
+
+
+def test_the_callback_needs_an_enabled_model_and_a_sampler_of_its_rank(tmp_path):
+    with pytest.raises(ValueError, match=r"call enable\(model\) first"):
+        train(tiny_model(), training_arguments(tmp_path), SAMPLES, callback=hooks.FlashMaskCallback())
+    sampler = fm.PackedBatchSampler([5, 7], 8, num_replicas=2, rank=1)
+    with pytest.raises(ValueError, match=r"args\.dataset_world_size=1"):
+        train(
+            enabled_model(), training_arguments(tmp_path), SAMPLES, callback=hooks.FlashMaskCallback(), sampler=sampler
+        )
+
+
+@pytest.mark.parametrize("options", [{"kv_cache": "all"}, {"cache_interval": -1}, {"ulysses_degree": 0}])
+def test_the_callback_checks_its_options(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        hooks.FlashMaskCallback(**options)
+
+
+@only_paddlenlp
+def test_the_bert_padding_switch(monkeypatch):
+    with pytest.raises(ValueError, match="development branch"):
+        hooks.replace_bert_padding()
+    # No release of PaddleNLP has the module, so an empty one stands in for it.
+    module = types.ModuleType("paddlenlp.rl.utils.bert_padding")
+    module.pad_input = module.prepare_flashmask_inputs = theirs = object()
+    before = dict(vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    hooks.replace_bert_padding()
+    hooks.replace_bert_padding()
+    from paddlenlp.rl.utils.bert_padding import prepare_flashmask_inputs  # As its callers do, inside a function.
+
+    assert prepare_flashmask_inputs is fm.prepare_flashmask_inputs
+    for name in (
+        "index_first_axis",
+        "index_put_first_axis",
+        "unpad_input",
+        "pad_input",
+        "sequence_parallel_pad_inputs",
+    ):
+        assert getattr(module, name) is getattr(fm, name)
+    hooks.restore_bert_padding()
+    assert vars(module) == before
+    assert module.pad_input is theirs
