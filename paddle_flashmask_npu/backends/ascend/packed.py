@@ -64,9 +64,7 @@ def _mask_arguments(call: PackedCall, place: Any) -> operator.Arguments:
     pieces, mode = call.pieces, call.mode
     lengths = pieces.height.cumsum().tolist(), pieces.width.cumsum().tolist()
     if mode is Mode.PREFIX:
-        # A piece with no prefix gets the one that changes nothing: all that its first row sees.
-        seen_by_all = np.maximum(pieces.prefix_end, pieces.top + pieces.high + 1) - pieces.left
-        return operator.Arguments(mode, operator.prefix_triangle(place), lengths=lengths, prefix=seen_by_all.tolist())
+        return operator.Arguments(mode, operator.prefix_triangle(place), lengths=lengths, prefix=call.prefixes)
     mask = None if mode is Mode.FULL else operator.triangle(place)
     return operator.Arguments(mode, mask, call.window if mode is Mode.BAND else None, lengths)
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
+import numpy as np
+
 from ....masks.runs import Ints
 from ....masks.value import Immutable
 from .pieces import Pieces
@@ -49,6 +51,12 @@ class PackedCall(Immutable):
     @property
     def computed_pairs(self) -> int:
         return int(self.pieces.pairs.sum())
+
+    @property
+    def prefixes(self) -> list[int]:
+        """For `Mode.PREFIX`. A piece with none gets the one that changes nothing: all that its first row sees."""
+        pieces = self.pieces
+        return (np.maximum(pieces.prefix_end, pieces.top + pieces.high + 1) - pieces.left).tolist()
 
     @property
     def rows_are_consecutive(self) -> bool:

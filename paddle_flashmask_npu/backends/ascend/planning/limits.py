@@ -27,5 +27,5 @@ class Limits(NamedTuple):
     """What launching and merging one more call is taken to cost, in pairs. An estimate, for choosing between plans."""
 
 
-BIAS_COST = 8
-"""What a pair is taken to cost when its bias must be built, where one without costs 1. Also an estimate."""
+MASK_COST, BIAS_COST = 1.25, 8
+"""What a pair is taken to cost when its mask must be built, or its bias too, where any other costs 1. Estimates."""

@@ -15,7 +15,7 @@ from ....masks.runs import Ints
 from ....masks.value import FlashMask, Immutable
 from . import cuts, dense, packed
 from .calls import PREFIX_SHAPE, TRIANGLE_SHAPE, Call, DenseCall, Mode, PackedCall
-from .limits import BIAS_COST, Limits
+from .limits import BIAS_COST, MASK_COST, Limits
 from .pieces import Pieces, find_pieces, joined, runs_of, with_prefixes
 
 LIMITS = Limits()
@@ -127,14 +127,17 @@ class _Planner:
         return self._cheaper(shaped, self._with_dense_calls([], self.starts, self.ends))
 
     def _cheaper(self, shaped: Plan, all_dense: Plan) -> Plan:
-        def cost(plan: Plan) -> int:
-            weight = BIAS_COST if self.terms.alibi else 1
+        def cost(plan: Plan) -> float:
+            weight = BIAS_COST if self.terms.alibi else MASK_COST
             pairs = (call.computed_pairs * (weight if isinstance(call, DenseCall) else 1) for call in plan.calls)
             return sum(pairs) + len(plan.calls) * self.limits.call_cost
 
-        wasteful = shaped.computed_pairs > all_dense.computed_pairs
-        wasteful |= len(shaped.calls) > max(_MANY_CALLS, len(all_dense.calls))
-        return all_dense if (wasteful and not self.terms.alibi) or cost(all_dense) < cost(shaped) else shaped
+        # For a mask alone, dense calls bound both counts, and an estimate is no reason to exceed those bounds.
+        bounded = not (self.terms.alibi or self.terms.dropout)
+        more_calls = len(shaped.calls) > max(_MANY_CALLS, len(all_dense.calls))
+        if bounded and (more_calls or shaped.computed_pairs > all_dense.computed_pairs):
+            return all_dense
+        return min(shaped, all_dense, key=cost)
 
     def _pieces(self) -> tuple[Pieces, Pieces]:
         """Those that fit variable-length calls, cut as need be, and the uncut ones that are left out."""

@@ -1,0 +1,48 @@
+import pytest
+
+import paddle_flashmask_npu as fm
+
+
+def test_it_prints_the_route_and_its_costs():
+    assert str(fm.explain(fm.masks.causal_blockwise([100, 100, 100, 50]))) == (
+        "ascend: 2 calls a pass\n"
+        "  1 causal call (sparse mode 3): 3 sequences, 21,425 pairs\n"
+        "  1 full call (sparse mode 0): 1 sequence, 10,000 pairs\n"
+        "pairs: 31,425 visible, 31,425 computed (1.00 times)\n"
+        "mask memory: 4.0 MiB"
+    )
+
+
+def test_alibi_and_dropout_change_the_route():
+    mask = fm.masks.causal(32768)
+    assert fm.explain(mask, alibi=True).calls == 1 < fm.explain(mask, dropout=True, heads=8).calls
+    assert "ALiBi as a bias" in str(fm.explain(fm.masks.causal(300, num_queries=1), alibi=True))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton", "portable"])
+def test_other_backends_compute_their_live_tiles(backend):
+    documents, whole = (fm.explain(fm.masks.document(lengths), backend) for lengths in ([1000] * 4, [4000]))
+    assert documents.visible_pairs < documents.computed_pairs < whole.computed_pairs / 2
+    assert whole.computed_pairs == whole.visible_pairs == 4000**2
+
+
+@pytest.mark.parametrize("backend", ["ascend", "cpu"])
+@pytest.mark.parametrize("mask", [fm.masks.causal(0), fm.FlashMask([[0, 0, 0]], causal=True)])
+def test_a_mask_that_shows_nothing_computes_nothing(mask, backend):
+    costs = fm.explain(mask, backend)
+    assert costs.computed_pairs == 0 and "0 visible" in str(costs)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"mask": [[1, 2]]}, TypeError, "mask must be a FlashMask"),
+        ({"backend": "npu"}, ValueError, "backend must be one of cpu, ascend"),
+        ({"heads": 0}, ValueError, "heads must be at least 1"),
+        ({"mask": fm.FlashMask([[[1], [1]]], causal=True), "heads": 3}, ValueError, "a multiple of the mask's 2"),
+        ({"dropout": 0.1}, TypeError, "dropout must be True or False"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        fm.explain(**{"mask": fm.masks.causal(4)} | arguments)

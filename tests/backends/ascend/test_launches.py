@@ -1,0 +1,211 @@
+"""How the backend treats CANN, as only the test double can show."""
+
+import threading
+import warnings
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_flashmask_npu as fm
+from paddle_flashmask_npu import backends
+from paddle_flashmask_npu.backends import ascend, selfcheck
+from paddle_flashmask_npu.backends.ascend import aclnn, passes, trials
+from paddle_flashmask_npu.backends.ascend.planning import Mode, plans
+from paddle_flashmask_npu.masks.gallery import FAMILIES, example
+
+from ... import fake_ascend
+from ...harness import check_attention, normal, random_inputs, to_numpy
+
+pytestmark = [fake_ascend.needed, pytest.mark.usefixtures("npu")]
+
+LENGTHS = [70, 9, 81]
+
+
+def step(mask, inputs=None, **options):
+    """Forward and backward."""
+    inputs = inputs or random_inputs(np.random.default_rng(0), mask.num_queries)
+    out = fm.flashmask_attention(*inputs, mask, backend="ascend", **options)
+    return paddle.grad([out], inputs, [out.detach()])
+
+
+def watched_second_step(mask, dtype="bfloat16", **options):
+    inputs = random_inputs(np.random.default_rng(0), mask.num_queries, kv_heads=1, value_dim=8, dtype=dtype)
+    step(mask, inputs, **options)
+    with fake_ascend.watch() as seen:
+        step(mask, inputs, **options)
+    assert (seen.host_waits, seen.leaked_handles, seen.unsound_kernels) == (0, 0, [])
+    assert ("scatter_nd_add", "float32") not in seen.kernels  # The real one waits for the device.
+    return seen
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_launches_are_those_that_explain_lists(family):
+    mask = example(family, LENGTHS)
+    seen, costs = watched_second_step(mask), fm.explain(mask)
+    assert len(seen.calls) == 2 * costs.calls
+    assert sum(call.computed_pairs for call in seen.calls) == 2 * costs.computed_pairs
+    assert seen.largest_mask_bytes <= costs.mask_bytes
+
+
+@pytest.mark.parametrize("term", ["alibi_slopes", "bias", "block_mask", "dropout", "sink"])
+def test_score_terms_wait_for_nothing_and_use_sound_kernels(term, monkeypatch):
+    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(call_cost=2000, tile=16))
+    terms = {
+        "alibi_slopes": fm.alibi_slopes(2),
+        "bias": normal(np.random.default_rng(0), [2, 160, 160], "bfloat16", grad=False),
+        "block_mask": np.array([[[[1, 0], [1, 1]], [[1, 1], [0, 1]]]], np.int32),
+        "dropout": 0.1,
+        "sink": paddle.zeros([2]),
+    }
+    watched_second_step(example("shared_question", LENGTHS), **{term: terms[term]})
+
+
+def test_packed_documents_move_no_tokens():
+    mask = fm.masks.causal_document([20, 20])
+    inputs = random_inputs(np.random.default_rng(0), 40, dtype="bfloat16")
+    step(mask, inputs)
+    with fake_ascend.watch() as seen:
+        step(mask, inputs)
+    assert {name for name, dtype in seen.kernels if dtype == "bfloat16"} <= {"empty"}
+
+
+def test_dense_masks_and_dropout_take_bounded_memory(monkeypatch):
+    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(mask_cells=2**16, dropout_cells=2**16))
+    eviction = example("eviction", [640])
+    assert watched_second_step(eviction).largest_mask_bytes <= 2**16
+    seen = watched_second_step(fm.masks.causal(400), dropout=0.1)
+    assert 0 < max(call.dropout_bytes for call in seen.calls) <= 2**13
+
+
+@pytest.mark.parametrize("phase", ["prepare", "launch"])
+@pytest.mark.parametrize(
+    "operator", ["FlashAttentionVarLenScore", "FlashAttentionUnpaddingScoreGrad", "DropoutGenMask"]
+)
+def test_a_failing_call_raises_with_canns_message_and_leaks_nothing(operator, phase):
+    mask = fm.masks.causal(10)
+    step(mask, dropout=0.1)
+    failure = pytest.raises(Exception, match=f"aclnn{operator}.* failed with status 561000: .*injected by the test")
+    with fake_ascend.watch() as seen, fake_ascend.failing(operator, phase=phase), failure:
+        step(mask, dropout=0.1)
+    assert seen.leaked_handles == 0
+
+
+def test_running_out_of_memory_for_the_workspace_leaks_nothing(monkeypatch):
+    def no_memory(*arguments):
+        raise MemoryError
+
+    mask = fm.masks.causal(10)
+    step(mask)
+    monkeypatch.setattr(aclnn, "empty", no_memory)
+    with fake_ascend.watch() as seen, pytest.raises(MemoryError):
+        step(mask)
+    assert seen.leaked_handles == 0
+
+
+@pytest.mark.parametrize(
+    ("output", "named"),
+    [("out", "the output"), ("softmaxSum", "the LSE"), ("dq", "of query"), ("dk", "of key"), ("dv", "of value")],
+)
+def test_a_wrong_operator_is_caught_at_every_use(output, named, monkeypatch):
+    monkeypatch.setattr(selfcheck, "_passed", set())
+    message = f"Ascend's band call in float32 gives wrong results on .*npu:0.*{named} is off by"
+    for _ in range(2):
+        with fake_ascend.wrong_results(output=output), pytest.raises(RuntimeError, match=message):
+            step(fm.masks.sliding_window(20, 3))
+
+
+def test_a_dropout_that_doesnt_repeat_is_caught(monkeypatch):
+    seeds = iter(range(9))
+    monkeypatch.setattr(passes, "_stream_of", lambda *_: (next(seeds), 0))
+    kind = trials.Kind(Mode.CAUSAL, trials.DROPOUT, paddle.bfloat16)
+    assert "the gradient of value is off" in trials.mismatch(kind, paddle.CustomPlace("npu", 0))
+
+
+def test_each_trial_makes_the_call_that_it_is_named_for():
+    query = paddle.empty([2, 1, 4, 64])
+    for kind in trials.every_kind():
+        scores = trials.trial_scores(kind, query.place)
+        assert kind in trials.kinds_in(passes.plan_of(query, scores), scores, kind.dtype)
+
+
+def test_the_whole_set_reports_failures_without_raising():
+    checks = ascend.first_use_checks()
+    with fake_ascend.failing():
+        assert "injected by the test" in next(checks)[1]
+    with fake_ascend.wrong_results():
+        assert "is off by" in next(checks)[1]
+    assert next(checks) == ("Ascend's full call with square-root ALiBi in float32", None)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "reason"),
+    [
+        ({}, {"softcap": 5.0}, "has no softcap"),
+        ({}, {"bias": True}, "no gradient for a bias"),
+        ({"dim": 520}, {}, "head dims up to 512"),
+        ({"heads": 257, "dim": 2}, {}, "up to 256 heads"),
+        ({"dtype": "float16"}, {"bias": False, "softmax_scale": 1e-4}, "softmax_scale is too near 0"),
+    ],
+)
+def test_what_the_operator_cant_do_takes_the_portable_path_with_one_warning(sizes, options, reason):
+    rng, visible = np.random.default_rng(0), np.ones((5, 5), bool)
+    inputs = random_inputs(rng, 5, **sizes)
+    options = options | ({"bias": normal(rng, [5, 5], grad=options["bias"])} if "bias" in options else {})
+    backends._warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught, fake_ascend.watch() as seen:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            check_attention(inputs, visible, **options)
+    assert sum(reason in str(warning.message) for warning in caught) == 1 and not seen.calls
+    with pytest.raises(ValueError, match=reason):
+        fm.flashmask_attention(*inputs, backend="ascend", **options)
+
+
+def test_launches_follow_the_current_stream_device_and_thread():
+    mask, results = fm.masks.causal_document([5, 7]), []
+
+    def run():
+        results.append(to_numpy(step(mask)[0]))
+
+    run()
+    with paddle.device.stream_guard(paddle.device.Stream("npu:0")):
+        run()
+    thread = threading.Thread(target=lambda: (paddle.set_device("npu:0"), run()))
+    thread.start()
+    thread.join()
+    paddle.set_device("npu:3")
+    try:
+        run()
+    finally:
+        paddle.set_device("npu:0")
+    np.testing.assert_array_equal(results[1:], results[:1] * 3)
+
+
+ON_ANOTHER_RELEASE = """
+import numpy as np, paddle_flashmask_npu as fm
+from tests import fake_ascend, harness
+mask = fm.masks.prefix_lm_document([3, 4] * 20, [2] * 40)
+inputs = harness.random_inputs(np.random.default_rng(0), 140, value_dim=8, dtype="bfloat16")
+with fake_ascend.watch() as seen:
+    harness.check_attention(inputs, mask.to_dense(), mask)
+    harness.check_attention(inputs, mask.to_dense(), mask, alibi_slopes=[0.5, 0.1])
+print(sorted({call.pse_type for call in seen.calls}))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("release", "pse_types", "warning"),
+    [
+        ("8.0", [1], None),
+        ("split", [1, 2], None),
+        ("no-attention", [], "this CANN lacks aclnnFlashAttentionScore"),
+        ("missing", [], "libopapi.so can't be loaded"),
+    ],
+)
+def test_other_releases_of_cann(release, pse_types, warning):
+    result = fake_ascend.run_python("-c", ON_ANOTHER_RELEASE, cann=release)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines()[-1] == str(pse_types)
+    assert result.stderr.count(warning) == 1 if warning else "portable path" not in result.stderr

@@ -1,0 +1,193 @@
+"""The planner alone. Calls are read as the operator's documentation reads them, not as the planner does."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import paddle_flashmask_npu as fm
+from paddle_flashmask_npu.backends.ascend.planning import DenseCall, Mode, Terms, plan_for, plans
+from paddle_flashmask_npu.masks.gallery import example, mixed_lengths
+from paddle_flashmask_npu.masks.positions import Positions, whole_positions
+from paddle_flashmask_npu.masks.tiles import live_tiles
+
+from . import cases
+
+MIB = 2**20
+DOCUMENTS = [4 * length for length in (1311, 97, 2460, 533, 1790, 41, 868, 1092)]
+
+
+def seen_by_operator(call, sequence):
+    """Boolean [rows, columns] for one sequence, which must be one that the operator takes."""
+    rows, columns = call.pieces.height[sequence], call.pieces.width[sequence]
+    i, j = np.ogrid[:rows, :columns]
+    ahead, (before, after) = j - (i + columns - rows), call.window
+    if call.mode is Mode.BAND:
+        assert before >= 0 and before + after > 0 and rows - after <= columns
+        seen = (-before <= ahead) & (ahead <= after)
+    elif call.mode is Mode.PREFIX:
+        assert max(0, columns - rows) <= call.prefixes[sequence] <= columns
+        seen = (ahead <= 0) | (j < call.prefixes[sequence])
+    else:
+        seen = {Mode.FULL: i + j >= 0, Mode.TOP_LEFT_CAUSAL: j <= i, Mode.CAUSAL: ahead <= 0}[call.mode]
+    assert seen.any(axis=1).all()
+    return seen
+
+
+def packed_regions(call, plan, terms, queries, keys):
+    for n in range(call.sequences):
+        piece, seen = call.pieces[n], seen_by_operator(call, n)
+        plane, top = divmod(piece.top, queries)
+        rows, columns = (
+            top + np.arange(piece.height - piece.padding),
+            piece.left - plane * keys + np.arange(piece.width),
+        )
+        assert seen.sum() == piece.pairs
+        if terms.alibi:
+            assert piece.height == piece.width
+            offsets = (rows - top)[:, None] + call.alibi_offset - (columns - columns[0])
+            np.testing.assert_array_equal(offsets, plan.diagonal[rows, None] - plan.columns[columns])
+        yield plane, rows, columns, seen[: len(rows)]
+
+
+def dense_regions(call, plan, terms, queries, keys):
+    for plane, top, tiles in zip(call.plane, call.top, call.tiles, strict=True):
+        rows = top + np.arange(call.height)
+        columns = (tiles[:, None] * call.tile + np.arange(call.tile)).ravel()[: call.width]
+        columns = columns[columns < keys]
+        starts, ends = (bounds[:, plane, None][..., columns] for bounds in (plan.starts, plan.ends))
+        seen = ((starts <= rows[:, None]) & (rows[:, None] < ends)).any(axis=0)
+        if plan.blocks is not None:
+            seen &= plan.blocks[plane][np.ix_(plan.row_blocks[rows], plan.column_blocks[columns])]
+        yield plane, rows, columns, seen
+
+
+def times_computed(plan, terms, queries, keys):
+    """[batch, planes of a batch row, queries, keys]"""
+    counts = np.zeros((terms.batch * plan.groups, queries, keys), int)
+    order = np.arange(keys) if plan.column_order is None else plan.column_order
+    for call in plan.calls:
+        in_call = np.zeros(counts.shape[:2], int)
+        regions = dense_regions if isinstance(call, DenseCall) else packed_regions
+        for plane, rows, columns, seen in regions(call, plan, terms, queries, keys):
+            counts[plane][np.ix_(rows, order[columns])] += seen
+            in_call[plane, rows] += 1
+        assert in_call.max() == 1
+    return counts.reshape(terms.batch, -1, queries, keys)
+
+
+def check_limits(call, limits, terms, heads):
+    if isinstance(call, DenseCall):
+        most = min(limits.mask_cells, limits.bias_cells // heads if terms.alibi or terms.bias else np.inf)
+        assert call.cells <= most and call.width <= limits.tokens
+    else:
+        assert not terms.bias
+        assert call.sequences <= (limits.prefix_sequences if call.mode is Mode.PREFIX else limits.sequences)
+        assert max(call.pieces.height.sum(), call.pieces.width.sum()) <= limits.tokens
+    if terms.dropout:  # Padding a piece to a square may double it.
+        assert call.cells * heads <= limits.dropout_cells * (2 if terms.alibi else 1)
+
+
+@pytest.mark.parametrize("seeds", np.arange(800).reshape(8, -1).tolist(), ids=lambda seeds: seeds[0])
+def test_calls_cover_each_visible_pair_once_and_no_hidden_pair(seeds, monkeypatch):
+    modes = set()
+    for seed in seeds:
+        rng = np.random.default_rng(seed)
+        limits = cases.small_limits(rng)
+        monkeypatch.setattr(plans, "LIMITS", limits)
+        terms = Terms(int(rng.integers(1, 3)), 2, seed % 3 == 0, seed % 30 == 1, seed % 5 == 0)
+        mask, positions = cases.random_case(rng, terms.batch, 2)
+        plan = plan_for(mask, positions, terms)
+        counts = times_computed(plan, terms, *mask.shape[2:])
+        np.testing.assert_array_equal(counts, np.broadcast_to(mask.to_dense(), counts.shape), f"seed {seed}")
+        for call in plan.calls:
+            check_limits(call, limits, terms, 2 // plan.groups)
+            modes.add(call.mode)
+    assert modes >= set(Mode) - {Mode.PREFIX}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_block_masks_hide_pairs_and_save_their_tiles(seed):
+    rng = np.random.default_rng(seed)
+    whole = fm.masks.causal(700)
+    mask, positions = cases.random_part(rng, whole, whole_positions(whole)) if seed else (whole, whole_positions(whole))
+    blocks, terms = rng.random((2, 3, 6, 6)) < 0.4, Terms(2, 6)
+    plan = plan_for(mask, positions, terms, blocks)
+    kept = blocks[:, :, positions.rows[:, None] // 128, positions.columns // 128]
+    np.testing.assert_array_equal(times_computed(plan, terms, *mask.shape[2:]), mask.to_dense() & kept)
+    if not seed:
+        assert plan.computed_pairs <= 1.3 * np.tril(blocks).sum() * 128**2
+
+
+@pytest.mark.parametrize("lengths", [DOCUMENTS, mixed_lengths(32768, 1)], ids=["docs", "mix"])
+@pytest.mark.parametrize(
+    ("family", "calls"),
+    [
+        *((family, 1) for family in ("full", "causal", "document", "causal_document", "sliding_window", "hash_sparse")),
+        *((family, 1) for family in ("prefix_lm", "prefix_lm_document")),
+        *((family, 4) for family in ("shared_question", "causal_blockwise", "global_window")),
+        ("qk_sparse", 5),
+    ],
+)
+def test_families_take_few_calls_and_compute_only_what_is_visible(family, calls, lengths):
+    costs = fm.explain(example(family, lengths))
+    assert costs.calls <= calls and costs.computed_pairs == costs.visible_pairs and costs.mask_bytes <= 8 * MIB
+
+
+@pytest.mark.parametrize("window", [None, 20, (5, 9)])
+@pytest.mark.parametrize("family", ["document", "causal_document"])
+def test_1024_documents_of_any_lengths_take_one_call(family, window):
+    lengths = np.random.default_rng(0).choice([1, 1, 2, 3, 21, 22, 150], 1024).tolist()
+    costs = fm.explain(example(family, lengths).with_window(window))
+    assert costs.calls == 1 and costs.computed_pairs == costs.visible_pairs
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_mask_of_32k_tokens_has_bounded_costs(seed):
+    rng, columns = np.random.default_rng(seed), np.arange(32768)
+    run, height = rng.choice([1, 7, 128, 300, 3000]), rng.choice([1, 100, 3000, 32768])
+    first = np.sort(rng.integers(0, 32768, (32768 // run + 1, 2)))[columns // run] + seed % 2 * (columns % run)[:, None]
+    indices = np.stack([first[:, 0] + height, first[:, 0]], -1)
+    masks = fm.FlashMask(indices[None, None], causal=False), fm.FlashMask(first[None, None], causal=True)
+    for mask in (*masks, *([] if seed else [example("eviction", DOCUMENTS)])):
+        costs = fm.explain(mask)
+        assert costs.calls <= 64 and costs.mask_bytes <= 256 * MIB
+        assert costs.computed_pairs <= 1.3 * len(live_tiles(mask, 128, 128).row) * 128**2
+
+
+@pytest.mark.slow
+def test_mask_memory_is_bounded_at_a_million_tokens():
+    assert fm.explain(example("eviction", [2**20])).mask_bytes <= 256 * MIB
+
+
+def test_sequences_beyond_the_operators_million_tokens_are_cut():
+    mask = fm.masks.causal(2**20 + 5)
+    plan = plan_for(mask, whole_positions(mask), Terms(1, 1))
+    assert plan.computed_pairs == mask.visible_pairs
+    assert max(max(call.pieces.height.sum(), call.pieces.width.sum()) for call in plan.calls) == 2**20
+
+
+def test_a_zigzag_ring_step_uses_the_operators_own_alibi():
+    whole, chunks = fm.masks.causal(16384), np.arange(16384).reshape(8, -1)
+    rows, columns = chunks[[1, 6]].ravel(), chunks[[7, 0]].ravel()
+    plan = plan_for(whole.slice(rows, columns), whole_positions(whole).take(rows, columns), Terms(1, 8, alibi=True))
+    assert sorted((call.mode, call.alibi_offset) for call in plan.calls) == [(Mode.FULL, 2048), (Mode.FULL, 12288)]
+
+
+def test_plans_are_kept_by_their_terms_and_the_block_masks_contents():
+    mask, blocks = fm.masks.causal(256), np.array([[[[True, False], [False, True]]]])
+    positions, terms = whole_positions(mask), Terms(1, 2)
+    plan, blocked = plan_for(mask, positions, terms), plan_for(mask, positions, terms, blocks)
+    assert plan_for(mask, positions, terms) is plan is plan_for(mask, positions, terms, blocks | True)
+    assert plan_for(mask, positions, terms, blocks.copy()) is blocked
+    assert plan_for(mask, positions, terms, ~blocks) is not blocked
+    assert plan_for(mask, Positions(positions.rows, positions.columns[::-1], positions.rows), terms) is not plan
+    for batch in range(2, 10):
+        plan_for(mask, positions, Terms(batch, 2))
+    assert plan_for(mask, positions, terms) is not plan
+
+
+def test_explain_needs_no_paddle():
+    code = "import sys, paddle_flashmask_npu as fm; fm.explain(fm.masks.causal(9)); sys.exit('paddle' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

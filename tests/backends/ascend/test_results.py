@@ -1,0 +1,190 @@
+"""The backend against the float64 reference. These run on a real device too."""
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_flashmask_npu as fm
+from paddle_flashmask_npu.backends import ascend
+from paddle_flashmask_npu.backends.ascend import passes
+from paddle_flashmask_npu.backends.ascend.planning import plans
+from paddle_flashmask_npu.backends.contract import Scores
+from paddle_flashmask_npu.backends.dropout import Dropout
+from paddle_flashmask_npu.masks.gallery import FAMILIES, example
+from paddle_flashmask_npu.masks.positions import Positions, whole_positions
+
+from ... import reference
+from ...harness import DTYPES, check_attention, normal, random_inputs, to_numpy
+from . import cases
+
+pytestmark = pytest.mark.usefixtures("npu")
+
+LENGTHS = [37, 3, 61, 1, 42]
+SLOPES = np.array([0.5, 0.1, 0.02, 0.004], np.float32)
+
+
+@pytest.fixture
+def free_calls(monkeypatch):
+    """Plan short masks as long ones are planned, when a call costs next to nothing beside its pairs."""
+    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(call_cost=500, tile=16))
+
+
+@pytest.mark.parametrize("alibi", [None, "linear"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family(family, dtype, alibi, free_calls):
+    mask = example(family, LENGTHS)
+    inputs = random_inputs(np.random.default_rng(0), sum(LENGTHS), heads=4, kv_heads=2, dtype=dtype)
+    check_attention(inputs, mask.to_dense(), mask, backend="ascend", alibi_slopes=SLOPES if alibi else None)
+
+
+def expectation(inputs, grad_out, scores, factors=1.0):
+    """The reference's results for a backend's arguments."""
+    positions, heads = scores.positions, inputs[0].shape[2]
+    visible = scores.mask.to_dense().repeat(heads // scores.mask.shape[1], axis=1)
+    if scores.block_mask is not None:
+        blocks = scores.block_mask[:, :, positions.rows[:, None] // 128, positions.columns // 128]
+        visible = visible & blocks.repeat(heads // blocks.shape[1], axis=1)
+    return reference.attention(
+        *map(to_numpy, inputs),
+        visible,
+        to_numpy(grad_out),
+        scale=scores.scale,
+        bias=None if scores.bias is None else to_numpy(scores.bias),
+        slopes=None if scores.alibi_slopes is None else to_numpy(scores.alibi_slopes),
+        alibi_mode="sqrt" if scores.alibi_sqrt else "linear",
+        distance=np.abs(positions.diagonal[:, None] - positions.columns),
+        factors=factors,
+    )
+
+
+def check_backend(inputs, scores, dtype, *, partial=False, factors=1.0):
+    with paddle.no_grad():
+        out, lse = ascend.forward(*inputs, scores, partial=partial)
+        grad_out = normal(np.random.default_rng(1), out.shape, dtype, grad=False)
+        grads = ascend.backward(*inputs, out.astype(dtype), lse, grad_out, scores, partial=partial)
+    assert {x.dtype for x in (out, *grads[:3])} == {paddle.float32 if partial else inputs[0].dtype}
+    expected = expectation(inputs, grad_out, scores, factors)
+    reference.assert_close(to_numpy(out), expected.out, dtype, "the output")
+    reference.assert_close(to_numpy(lse), expected.lse, dtype, "the LSE")
+    for name in ("query", "key", "value"):
+        reference.assert_close(to_numpy(getattr(grads, name)), expected.grads[name], dtype, f"the gradient of {name}")
+
+
+def drawn_factors(inputs, scores):
+    """The operator's dropout pattern, [batch, heads, queries, keys], read off an output that shows each weight."""
+    query, key, _ = inputs
+    batch, keys, kv_heads, _ = key.shape
+    identity = paddle.to_tensor(np.tile(np.eye(keys, dtype=np.float32)[:, None], (batch, 1, kv_heads, 1)))
+    # Terms that are 0 take the same calls, and leave no weight too small to see.
+    zeroed = {name: getattr(scores, name) for name in ("bias", "alibi_slopes")}
+    flat = scores._replace(**{name: paddle.zeros_like(x) for name, x in zeroed.items() if x is not None})
+    with paddle.no_grad():
+        weights, _ = passes.forward(paddle.zeros_like(query), key, identity.astype(key.dtype), flat)
+    return (to_numpy(weights).swapaxes(1, 2) > 0) / (1 - scores.dropout.probability)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_dropout_repeats_in_backward(family, dtype, monkeypatch):
+    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(call_cost=500, tile=16, dropout_cells=2 * 80**2))
+    mask = example(family, LENGTHS)
+    inputs = random_inputs(np.random.default_rng(0), sum(LENGTHS), kv_heads=1, dtype=dtype)
+    scores = Scores(mask, whole_positions(mask), 0.25, dropout=Dropout(0.3, 7, 0))
+    factors = drawn_factors(inputs, scores)
+    assert abs((factors > 0).sum() / (2 * mask.visible_pairs) - 0.7) < 0.04
+    check_backend(inputs, scores, dtype, factors=factors)
+
+
+def test_dropout_differs_between_calls_heads_ranks_and_seeds(monkeypatch):
+    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(dropout_cells=2 * 32**2))
+    mask, inputs = fm.masks.document([32, 32]), random_inputs(np.random.default_rng(0), 64)
+    scores, later = Scores(mask, whole_positions(mask), 1.0, dropout=Dropout(0.5, 7, 0)), np.arange(64, 128)
+    factors = drawn_factors(inputs, scores)
+    assert (factors[..., :32, :32] != factors[..., 32:, 32:]).any()
+    np.testing.assert_array_equal(factors, drawn_factors(inputs, scores))
+    for change in (
+        {"first_head": 2},
+        {"positions": Positions(later, later - 64, later)},
+        {"positions": Positions(later - 64, later, later)},
+        {"dropout": Dropout(0.5, 8, 0)},
+        {"dropout": Dropout(0.5, 7, 1)},
+    ):
+        assert (drawn_factors(inputs, scores._replace(**change)) != factors).any()
+
+
+def random_scores(rng, batch, heads, kv_heads, dtype):
+    mask, positions = cases.random_case(rng, batch, rng.choice([kv_heads, heads]))
+
+    def some(*sizes):
+        return [size if rng.random() < 0.6 else 1 for size in sizes]
+
+    scores = Scores(mask, positions, rng.choice([0.3, -0.2]), alibi_sqrt=rng.random() < 0.3)
+    if rng.random() < 0.5:
+        slopes = rng.uniform(-0.02, 0.3, (*some(batch), heads)).astype(np.float32)
+        scores = scores._replace(alibi_slopes=paddle.to_tensor(slopes))
+    if rng.random() < 0.15:
+        shape = some(batch, heads, *mask.shape[2:])
+        scores = scores._replace(bias=normal(rng, shape, rng.choice(["float32", dtype]).item(), grad=False))
+    if rng.random() < 0.15:
+        spread = Positions(positions.rows * 9, positions.columns * 9, positions.diagonal)  # Over several blocks.
+        blocks = rng.random((*some(batch, rng.choice([kv_heads, heads])), 8, 8)) < 0.7
+        scores = scores._replace(positions=spread, block_mask=blocks)
+    return scores._replace(dropout=Dropout(0.2, 3, 0)) if rng.random() < 0.2 else scores
+
+
+@pytest.mark.parametrize("seed", range(90))
+def test_random_masks_positions_terms_and_limits(seed, monkeypatch):
+    rng, dtype = np.random.default_rng(seed), DTYPES[seed % 3]
+    batch, kv_heads, group = rng.integers(1, 3, 3).tolist()
+    scores = random_scores(rng, batch, kv_heads * group, kv_heads, dtype)
+    sizes = {"batch": batch, "heads": kv_heads * group, "kv_heads": kv_heads, "value_dim": int(rng.choice([5, 16, 24]))}
+    inputs = random_inputs(rng, *scores.mask.shape[2:], **sizes, dtype=dtype)
+    monkeypatch.setattr(plans, "LIMITS", cases.small_limits(rng)._replace(call_cost=100, tile=8))
+    factors = drawn_factors(inputs, scores) if scores.dropout else 1.0
+    check_backend(inputs, scores, dtype, partial=seed % 2 == 0, factors=factors)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("family", ["causal_document", "prefix_lm", "eviction"])
+def test_backward_takes_the_lse_of_a_larger_attention(family, dtype, free_calls):
+    rng, mask, tokens = np.random.default_rng(0), example(family, LENGTHS), sum(LENGTHS)
+    query, key, value = inputs = random_inputs(rng, tokens, heads=4, kv_heads=2, dtype=dtype)
+    whole = Scores(mask, whole_positions(mask), 0.25, alibi_slopes=paddle.to_tensor(SLOPES[None]))
+    grad_out, chunks = normal(rng, query.shape, dtype, grad=False), np.arange(tokens).reshape(4, -1)
+    expected, grad_query = expectation(inputs, grad_out, whole), 0
+    with paddle.no_grad():
+        out, lse = ascend.forward(*inputs, whole)
+        for columns in (chunks[[3, 0]].ravel(), chunks[[1, 2]].ravel()):
+            part = whole._replace(mask=mask.slice(None, columns), positions=whole.positions.take(slice(None), columns))
+            own = (paddle.gather(x, paddle.to_tensor(columns), axis=1) for x in (key, value))
+            grads = ascend.backward(query, *own, out, lse, grad_out, part, partial=True)
+            grad_query += to_numpy(grads.query)
+            reference.assert_close(to_numpy(grads.key), expected.grads["key"][:, columns], dtype)
+            reference.assert_close(to_numpy(grads.value), expected.grads["value"][:, columns], dtype)
+    reference.assert_close(grad_query, expected.grads["query"], dtype)
+
+
+@pytest.mark.parametrize("keys", [40, 55], ids=["own ALiBi", "as a bias"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_alibi_on_rows_whose_nearest_key_is_thousands_away(dtype, keys):
+    mask, rows = fm.masks.full(keys, num_queries=40), np.arange(40) + 8000
+    scores = Scores(mask, Positions(rows, np.arange(keys), rows), 0.25, alibi_slopes=paddle.to_tensor(SLOPES[None]))
+    check_backend(random_inputs(np.random.default_rng(0), 40, keys, heads=4, dtype=dtype), scores, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_bias_of_minus_infinity_hides_keys_and_whole_rows(dtype):
+    rng = np.random.default_rng(0)
+    bias = np.where(rng.random((1, 2, 20, 20)) < 0.5, -np.inf, 0).astype(np.float32)
+    bias[0, 1, 7] = -np.inf
+    inputs, visible = random_inputs(rng, 20, dtype=dtype), np.tri(20, dtype=bool)
+    check_attention(inputs, visible, causal=True, bias=paddle.to_tensor(bias).astype(dtype), backend="ascend")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_sinks_and_a_tail_that_sees_nothing(dtype):
+    rng, indices = np.random.default_rng(0), np.array([[3, 3, 3, 5, 5, 0, 0, 0]])
+    visible = reference.dense_from_indices(indices[:, None, :, None], True, 8)
+    for sink in ({}, {"sink": normal(rng, [2])}):
+        check_attention(random_inputs(rng, 8, batch=2, dtype=dtype), visible, indices, causal=True, **sink)
