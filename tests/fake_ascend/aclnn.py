@@ -95,6 +95,7 @@ def normal(seed, shape, dtype="float32"):
     return paddle.to_tensor(np.random.default_rng(seed).standard_normal(shape, np.float32)).cast(dtype)
 
 
+@functools.cache
 def compressed_mask(prefix=False):
     triangle = np.triu(np.ones((2048, 2048), bool), 1)
     right_half = np.broadcast_to(np.arange(2048) >= 1024, (1024 * prefix, 2048))

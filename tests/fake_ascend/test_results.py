@@ -112,6 +112,12 @@ def test_alibi(packed, lengths, pse_type, shape):
     compare(call, bias=lambda s, i, j: -slopes[s] * abs(j + 3 - i - 7) ** (1 if pse_type == 2 else 0.5))
 
 
+def test_alibi_offsets_reach_only_the_band_in_mode_8():
+    options = {"pse": paddle.full([4], 0.5), "pse_type": 2, "starts": ([5], [0]), "mask": compressed_mask()}
+    call = Attention([(4, 9), (6, 6)], packed=True, mode=8, before=9, after=0, **options)
+    compare(call, lambda s, i, j, d: j <= i + d, lambda s, i, j: -0.5 * abs(j - i - 5 * (s == 0)))
+
+
 @pytest.mark.parametrize(("pse_type", "factor"), [(None, 0.3), (1, 0.3), (0, 1)])
 @pytest.mark.parametrize("shape", [(2, 4, 11, 17), (1, 4, 11, 17), (2, 4, 1, 17)])
 def test_bias(pse_type, factor, shape):

@@ -96,8 +96,9 @@ class Runner {
     for (float& score : row.scores) score *= scale;
     if (a.pse_form == Pse::kSlopes) {
       float slope = pse[(a.pse_is_shared ? 0 : s) * a.given.heads + head];
+      int64_t shift = a.given.mode == kFirstIsBand && s > 0 ? 0 : a.alibi_shift;  // only the first sequence was cut
       for (int64_t j = 0; j < span.size(); ++j) {
-        float distance = std::abs(span.begin + j + a.alibi_shift - i);
+        float distance = std::abs(span.begin + j + shift - i);
         row.scores[j] -= slope * (a.given.pse_type == kRootAlibi ? std::sqrt(distance) : distance);
       }
     } else if (a.pse_form != Pse::kNone) {
