@@ -28,7 +28,7 @@ def test_each_release_has_its_own_symbols(cann, symbols):
 
 
 def test_ranks_talk_as_over_hccl():
-    outputs = launch(2, ["-m", __name__], env={"PADDLE_DISTRI_BACKEND": "xccl"})
+    outputs = launch(2, ["-m", __name__], env={"PADDLE_DISTRI_BACKEND": "xccl"}, timeout=600)
     assert all("rank done" in output for output in outputs)
 
 
