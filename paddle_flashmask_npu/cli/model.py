@@ -17,14 +17,15 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # query, key, value: [batch
 class ByteTransformer(nn.Layer):
     def __init__(self) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(START_TOKEN + 1, WIDTH)
+        self.embedding = nn.Embedding(START_TOKEN + 1, WIDTH, weight_attr=nn.initializer.Normal())
         self.blocks = nn.LayerList([_Block() for _ in range(LAYERS)])
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, START_TOKEN))
 
     def forward(self, ids: np.ndarray, positions: np.ndarray, attend: Attend) -> Tensor:
         """Logits ``[batch, tokens, 256]`` for int64 ``ids`` and ``positions`` of ``[batch, tokens]``."""
         angles = positions[..., None, None] * 1000.0 ** -np.linspace(0, 1, HEAD_DIM // 2)
-        cos, sin = (paddle.to_tensor(wave(angles).astype(np.float32)) for wave in (np.cos, np.sin))
+        # A copy for each head, as broadcasting is slow on Paddle's CPU.
+        cos, sin = (paddle.to_tensor(wave(angles, dtype=np.float32).repeat(HEADS, 2)) for wave in (np.cos, np.sin))
         states = self.embedding(paddle.to_tensor(ids))
         for block in self.blocks:
             states = block(states, cos, sin, attend)
