@@ -12,7 +12,7 @@ from ..masks.tiles import live_tiles
 from . import NAMES
 from .ascend.planning import Mode, Terms, plan_for
 
-# These backends choose their tiles by the processor and the head dim. Each size is the one for 8 heads of 128.
+# These backends choose their tiles by the processor, the heads and the head dim, so these sizes are only typical.
 _TILES = {"cpu": (24, 24), "triton": (128, 64), "portable": (256, 256)}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from ctypes import POINTER, byref, c_char_p, c_double, c_int32, c_int64, c_uint64, c_void_p
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import paddle
 from paddle import Tensor
@@ -40,7 +40,7 @@ _RUNTIME = {
     "aclrtSetCurrentContext": (c_int32, [c_void_p]),
 }
 
-Argument = Tensor | Sequence[int] | float | int | str | None
+Argument: TypeAlias = Tensor | Sequence[int] | float | int | str | None
 """An ``aclTensor*``, an ``aclIntArray*``, a ``double``, an ``int64_t``, a ``char*``, or a null handle."""
 
 
@@ -103,8 +103,10 @@ def _converted(argument: Argument, handles: ExitStack) -> Any:
         return c_int64(argument)
     if isinstance(argument, Tensor):
         kind, handle = "Tensor", _tensor_handle(argument)
-    else:
+    elif isinstance(argument, Sequence):
         kind, handle = "IntArray", _symbol("aclCreateIntArray")(_ints(argument), len(argument))
+    else:
+        raise TypeError(f"an aclnn argument must be a tensor, a list or a Python scalar, got {type(argument).__name__}")
     if not handle:
         raise RuntimeError(f"aclCreate{kind} failed: {_recent_message()}")
     handles.callback(_call, f"aclDestroy{kind}", handle)

@@ -25,10 +25,13 @@ def refusal(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> str | 
         return "Ascend's operator has no softcap"
     if scores.bias_needs_grad:
         return "Ascend's operator gives no gradient for a bias"
-    if max(key.shape[3], value.shape[3]) > operator.MAX_DIM:
+    heads, dim = query.shape[2], max(key.shape[3], value.shape[3])
+    if dim > operator.MAX_DIM:
         return f"Ascend's operator takes head dims up to {operator.MAX_DIM}"
-    if query.shape[2] > operator.MAX_HEADS:
+    if heads > operator.MAX_HEADS:
         return f"Ascend's operator takes up to {operator.MAX_HEADS} heads"
+    if heads * operator.aligned(dim) > operator.MAX_TOKEN_STRIDE:
+        return f"Ascend's operator takes up to {operator.MAX_TOKEN_STRIDE} elements a token, over all heads"
     if scores.dropout is not None and not aclnn.has(operator.DROPOUT):
         return aclnn.missing(operator.DROPOUT)
     # The operator scales a bias too, so it is given the bias over the scale.

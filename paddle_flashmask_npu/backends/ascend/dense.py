@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from ...tensors import full
 from ..contract import Scores
 from ..merge import LOWEST
 from ..portable.tiling import cut
@@ -41,10 +42,10 @@ class DenseStep:
         self._plane, self._rows, firsts, steps = call.derived(str(place), lambda: _uploaded_strips(call, place))
         slots = (firsts + steps).reshape([call.sequences, -1])[:, : call.width]
         self._columns = slots.clip(max=keys - 1)
-        self.rows = self.targets = (self._plane * queries + self._rows).reshape([-1])
-        self.columns = (self._plane * keys + self._columns).reshape([-1])
+        self.rows = self.targets = (self._origin(queries) + self._rows).reshape([-1])
+        self.columns = (self._origin(keys) + self._columns).reshape([-1])
 
-        hidden = self._hidden(self._plane * (keys + 1) + slots.clip(max=keys))
+        hidden = self._hidden(self._origin(keys + 1) + slots.clip(max=keys))
         self.arguments = operator.Arguments(Mode.DENSE, hidden)
         self._shift: Tensor | None = None
         if scores.bias is None and slopes is None:
@@ -71,6 +72,10 @@ class DenseStep:
         lse = lse if self._shift is None else (lse - self._shift).clip(max=UNREACHABLE)
         return where(self._empty, UNREACHABLE, lse)
 
+    def _origin(self, stride: int) -> Tensor:
+        """Where each strip's plane begins. An NPU would multiply by a Python number in float32, and round."""
+        return self._plane * full([1], stride, paddle.int32, self._plane.place)
+
     def _hidden(self, slots: Tensor) -> Tensor:
         """Boolean ``[strips, 1, height, width]``."""
         rows, hidden = self._rows.unsqueeze([1, 3]), None
@@ -82,7 +87,7 @@ class DenseStep:
 
     def _in_blocks(self, blocks: Tensor) -> Tensor:
         """Each cell's entry in ``[planes, row blocks, column blocks]``."""
-        rows = self._plane * blocks.shape[1] + _look_up(self._tables.row_blocks, self._rows)
+        rows = self._origin(blocks.shape[1]) + _look_up(self._tables.row_blocks, self._rows)
         columns, table = _look_up(self._tables.column_blocks, self._columns), blocks.reshape([-1, blocks.shape[2]])
         strips = [paddle.gather(paddle.gather(table, rows[n]), columns[n], axis=1) for n in range(rows.shape[0])]
         return paddle.concat(strips).reshape([len(strips), 1, *strips[0].shape])

@@ -17,6 +17,8 @@ PACKED_WITH_ALIBI = "FlashAttentionVarLenScoreV2", "FlashAttentionUnpaddingScore
 DROPOUT = "DropoutGenMask"
 
 MAX_HEADS, MAX_DIM = 256, 512
+MAX_TOKEN_STRIDE = 65535
+"""Elements from one token to the next. Beyond it CANN transposes batched inputs, but not packed ones."""
 LANES = 8
 """Each softmax statistic is stored this many times in a row."""
 
@@ -50,6 +52,11 @@ class Arguments(NamedTuple):
     keep: float = 1.0
     kept: Tensor | None = None
     """From `dropout_mask`."""
+
+
+def aligned(dim: int) -> int:
+    """The head dim that CANN pads to."""
+    return dim + -dim % (16 if dim < 196 or dim == 448 else 128)
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, arguments: Arguments) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """Moving tokens between a call's tensors and a plan's, with only such kernels as are sound and never wait on an NPU."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
@@ -12,7 +12,7 @@ from ...masks.runs import Ints
 from ...tensors import full
 from .planning import Plan
 
-Index = slice | Tensor
+Index: TypeAlias = slice | Tensor
 """Some tokens: a run of them, or an int32 list."""
 
 

@@ -79,8 +79,8 @@ def _mask(mode: Mode | None, *, square: bool) -> FlashMask:
     if mode is None:
         return families.global_window(90, 7, 12)
     if mode is Mode.DENSE:
-        starts = np.random.default_rng(0).integers(0, 40, 75)
-        return from_runs([(starts, starts[::-1] + 41)], 90, causal=False)
+        ragged = np.random.default_rng(0).integers(0, 40, 75)
+        return from_runs([(ragged, ragged[::-1] + 41)], 90, causal=False)
     more_keys = 0 if square or mode is Mode.PREFIX else -9 if mode is Mode.TOP_LEFT_CAUSAL else 9
     starts, ends, top = [], [], 0
     for height in (27, 50):

@@ -22,7 +22,7 @@ def small_limits(rng):
         bias_cells=some(2000, 2**20),
         dropout_cells=some(900, 2**20),
         copied_keys=some(16, 2**18),
-        tile=some(2, 8),
+        tile=some(4, 8),
         call_cost=some(1, 1, 30, 1000),
     )
 

@@ -35,7 +35,8 @@ def watched_second_step(mask, dtype="bfloat16", **options):
     with fake_ascend.watch() as seen:
         step(mask, inputs, **options)
     assert (seen.host_waits, seen.leaked_handles, seen.unsound_kernels) == (0, 0, [])
-    assert ("scatter_nd_add", "float32") not in seen.kernels  # The real one waits for the device.
+    # On a real device the first two wait for it, and the third rounds to float32.
+    assert not {("scatter_nd_add", "float32"), ("arange", "int32"), ("scale", "int32")} & set(seen.kernels)
     return seen
 
 
@@ -89,6 +90,11 @@ def test_a_failing_call_raises_with_canns_message_and_leaks_nothing(operator, ph
     with fake_ascend.watch() as seen, fake_ascend.failing(operator, phase=phase), failure:
         step(mask, dropout=0.1)
     assert seen.leaked_handles == 0
+
+
+def test_a_numpy_scalar_is_not_taken_for_another_c_type():
+    with pytest.raises(TypeError, match="got int64"):
+        aclnn.launch("DropoutGenMask", paddle.CustomPlace("npu", 0), [8], 0.5, np.int64(1), 0, None)
 
 
 def test_running_out_of_memory_for_the_workspace_leaks_nothing(monkeypatch):
@@ -145,6 +151,7 @@ def test_the_whole_set_reports_failures_without_raising():
         ({}, {"bias": True}, "no gradient for a bias"),
         ({"dim": 520}, {}, "head dims up to 512"),
         ({"heads": 257, "dim": 2}, {}, "up to 256 heads"),
+        ({"heads": 256, "dim": 200}, {}, "up to 65535 elements a token"),
         ({"dtype": "float16"}, {"bias": False, "softmax_scale": 1e-4}, "softmax_scale is too near 0"),
     ],
 )

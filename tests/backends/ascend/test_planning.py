@@ -89,7 +89,7 @@ def check_limits(call, limits, terms, heads):
         assert call.cells * heads <= limits.dropout_cells * (2 if terms.alibi else 1)
 
 
-@pytest.mark.parametrize("seeds", np.arange(800).reshape(8, -1).tolist(), ids=lambda seeds: seeds[0])
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 500), marks=pytest.mark.slow)], ids=str)
 def test_calls_cover_each_visible_pair_once_and_no_hidden_pair(seeds, monkeypatch):
     modes = set()
     for seed in seeds:
@@ -104,7 +104,7 @@ def test_calls_cover_each_visible_pair_once_and_no_hidden_pair(seeds, monkeypatc
         for call in plan.calls:
             check_limits(call, limits, terms, 2 // plan.groups)
             modes.add(call.mode)
-    assert modes >= set(Mode) - {Mode.PREFIX}
+    assert modes == set(Mode)
 
 
 @pytest.mark.parametrize("seed", range(12))

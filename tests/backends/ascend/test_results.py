@@ -38,6 +38,21 @@ def test_every_family(family, dtype, alibi, free_calls):
     check_attention(inputs, mask.to_dense(), mask, backend="ascend", alibi_slopes=SLOPES if alibi else None)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["causal", "prefix_lm_document", "shared_question", "global_window", "eviction"])
+def test_sequences_longer_than_the_compressed_mask(family):
+    """CANN picks other kernels for long sequences than for those of the checks at first use."""
+    mask = example(family, [2100, 70])
+    inputs = random_inputs(np.random.default_rng(0), 2170, heads=1, dtype="bfloat16")
+    check_attention(inputs, mask.to_dense(), mask, backend="ascend")
+
+
+@pytest.mark.slow
+def test_every_kind_of_call_passes_its_check():
+    results = dict(ascend.first_use_checks())
+    assert len(results) >= 42 and {name: problem for name, problem in results.items() if problem} == {}
+
+
 def expectation(inputs, grad_out, scores, factors=1.0):
     """The reference's results for a backend's arguments."""
     positions, heads = scores.positions, inputs[0].shape[2]
@@ -59,10 +74,11 @@ def expectation(inputs, grad_out, scores, factors=1.0):
 
 
 def check_backend(inputs, scores, dtype, *, partial=False, factors=1.0):
+    """Without the checks at first use, which a test's small limits would cut into a great many calls."""
     with paddle.no_grad():
-        out, lse = ascend.forward(*inputs, scores, partial=partial)
+        out, lse = passes.forward(*inputs, scores, partial=partial)
         grad_out = normal(np.random.default_rng(1), out.shape, dtype, grad=False)
-        grads = ascend.backward(*inputs, out.astype(dtype), lse, grad_out, scores, partial=partial)
+        grads = passes.backward(*inputs, out.astype(dtype), lse, grad_out, scores, partial=partial)
     assert {x.dtype for x in (out, *grads[:3])} == {paddle.float32 if partial else inputs[0].dtype}
     expected = expectation(inputs, grad_out, scores, factors)
     reference.assert_close(to_numpy(out), expected.out, dtype, "the output")
@@ -140,7 +156,10 @@ def test_random_masks_positions_terms_and_limits(seed, monkeypatch):
     scores = random_scores(rng, batch, kv_heads * group, kv_heads, dtype)
     sizes = {"batch": batch, "heads": kv_heads * group, "kv_heads": kv_heads, "value_dim": int(rng.choice([5, 16, 24]))}
     inputs = random_inputs(rng, *scores.mask.shape[2:], **sizes, dtype=dtype)
-    monkeypatch.setattr(plans, "LIMITS", cases.small_limits(rng)._replace(call_cost=100, tile=8))
+    for _ in range(20):  # Limits that make dozens of calls would show nothing more, slowly.
+        monkeypatch.setattr(plans, "LIMITS", cases.small_limits(rng))
+        if len(passes.plan_of(inputs[0], scores).calls) <= 12:
+            break
     factors = drawn_factors(inputs, scores) if scores.dropout else 1.0
     check_backend(inputs, scores, dtype, partial=seed % 2 == 0, factors=factors)
 

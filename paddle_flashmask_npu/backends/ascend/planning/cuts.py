@@ -15,6 +15,8 @@ _SQUARING_ROUNDS = 3
 def within_bounds(pieces: Pieces, tokens: int, cells: int) -> Pieces:
     """Parts with at most ``tokens`` rows and columns, and at most ``cells`` cells."""
     large = (np.maximum(pieces.height, pieces.width) > tokens) | (pieces.height * pieces.width > cells)
+    if not large.any():
+        return pieces
     side = min(tokens, math.isqrt(cells))
     strips = _cut_rows(without_prefixes(pieces[large]), side)
     owner, number = _numbered(-(-strips.width // side))

@@ -38,6 +38,8 @@ class Pieces:
         return len(self.top)
 
     def __getitem__(self, choice: Any) -> "Pieces":
+        if isinstance(choice, np.ndarray) and choice.dtype == bool and choice.all():
+            return self
         return Pieces(*(getattr(self, field.name)[choice] for field in fields(self)))
 
     @property
@@ -95,8 +97,9 @@ def find_pieces(starts: Ints, ends: Ints, num_queries: int) -> Pieces:
     linked[keys - 1 :: keys] = False
     linked[1:] &= ~(linked[:-1] & ((starts_move[:-1] > starts_move[1:]) | (ends_move[:-1] < ends_move[1:])))
 
-    first = np.flatnonzero(present & np.append(True, ~linked))
-    last = np.flatnonzero(present & np.append(~linked, True))
+    breaks = np.flatnonzero(~linked)
+    first, last = np.append(0, breaks + 1), np.append(breaks, len(linked))
+    first, last = first[present[first]], last[present[first]]
     run, left = np.divmod(first, planes * keys)
     right, origin = left + (last - first + 1), left // keys * num_queries
     top, bottom = origin + start[first], origin + end[last]

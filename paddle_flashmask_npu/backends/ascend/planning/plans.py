@@ -119,7 +119,7 @@ class _Planner:
         if len(layers) > _MOST_LAYERS:
             return self._with_dense_calls([], self.starts, self.ends)
         bounds = self.limits, self.most_keys, self.most_cells
-        calls = [call for layer in layers for call in packed.calls_of(*layer, *bounds)]
+        calls = [call for layer, offset in layers for call in packed.calls_of(layer, offset, *bounds)]
         rest = runs_of(left_out, self.starts, self.ends) if len(left_out) else (self.starts[:0], self.ends[:0])
         shaped = self._with_dense_calls(calls, *rest)
         if not len(left_out) and (len(calls) <= _FEW_CALLS or len(layers) == 1):
@@ -151,8 +151,8 @@ class _Planner:
         pieces = cuts.within_bounds(uncut, self.most_keys, self.most_cells)
         if not self.terms.alibi:
             return pieces, found[slivers]
-        positions = (np.tile(at, self.planes) for at in (self.diagonal, self.columns))
-        squares, refused = cuts.for_alibi(pieces, *positions, self.limits)
+        diagonal, columns = (np.tile(at, self.planes) for at in (self.diagonal, self.columns))
+        squares, refused = cuts.for_alibi(pieces, diagonal, columns, self.limits)
         return squares, joined([found[slivers], uncut[np.isin(uncut.whole, refused)]])
 
     def _crowded_slivers(self, pieces: Pieces) -> NDArray[np.bool_]:
