@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from .. import backends
-from ..attention.arguments import BATCHED, PACKED, checked_inputs, checked_scores, checked_sink
+from ..attention.arguments import BATCHED, PACKED, Sizes, checked_inputs, checked_scores, checked_sink
 from ..attention.seeds import draw_dropout, seed_offset_tensor
 from ..backends.contract import Scores
 from ..checks import MAX_TOKENS, flag, integer
@@ -144,13 +144,8 @@ class ContextParallel:
             facts |= self._plan_facts(plan)
             packed = getattr(query, "ndim", None) == len(PACKED)
             query, key, value, sizes = checked_inputs(query, key, value, PACKED if packed else BATCHED)
-            if not sizes.queries == sizes.keys == plan._sizes[self.rank]:
-                raise ValueError(
-                    f"query and key must be rank {self.rank}'s {plan._sizes[self.rank]} of the plan's "
-                    f"{plan.num_tokens} tokens, as shard gives them; got {sizes.queries} and {sizes.keys}"
-                )
             scores = checked_scores(
-                sizes._replace(queries=plan.num_tokens, keys=plan.num_tokens),
+                _whole_sizes(sizes, plan, self.rank),
                 query.place,
                 plan.mask,
                 plan._coordinates,
@@ -170,13 +165,11 @@ class ContextParallel:
             facts |= _attention_facts(query, value, scores, sink) | {
                 "kv_cache": kv_cache,
                 "return_softmax_lse": bool(return_softmax_lse),
-                "having a fixed_seed_offset": fixed_seed_offset is not None,
+                "having a fixed_seed_offset": scores.dropout is not None and fixed_seed_offset is not None,
                 "needing gradients": record,
             }
-        if scores.dropout is not None and fixed_seed_offset is None:
-            # Every rank has drawn, so each generator moves as it would on one device, and recompute can restore it.
-            seed = int(self._transport.gather_integers([scores.dropout.seed])[0, 0])
-            scores = scores._replace(dropout=scores.dropout._replace(seed=seed))
+        if fixed_seed_offset is None:
+            scores = self._with_first_ranks_seed(scores)
         route = itinerary(plan, self.rank)
         ulysses = Ulysses(self._transport, route, sizes.heads, sizes.kv_heads)
         call = Call(self._transport, route, ulysses, scores, backend, kv_cache=kv_cache, wants_lse=return_softmax_lse)
@@ -241,6 +234,13 @@ class ContextParallel:
             check_losses(token_losses, valid)
         return mean_over_ranks(self._transport, token_losses, valid, self.world_size if grad_reduction == "mean" else 1)
 
+    def _with_first_ranks_seed(self, scores: Scores) -> Scores:
+        """Every rank has drawn one, so each generator moves as it would on one device, and recompute restores it."""
+        if scores.dropout is None:
+            return scores
+        seed = int(self._transport.gather_integers([scores.dropout.seed])[0, 0])
+        return scores._replace(dropout=scores.dropout._replace(seed=seed))
+
     def _history(self, plan: Any) -> History:
         return self._histories.setdefault(plan, {}) if isinstance(plan, Plan) else {}
 
@@ -253,6 +253,15 @@ class ContextParallel:
             raise TypeError(f"plan must be a Plan, as ContextParallel.plan(mask) gives, got {type(plan).__name__}")
         if plan.world_size != self.world_size:
             raise ValueError(f"plan must be for this group's {self.world_size} ranks, got one for {plan.world_size}")
+
+
+def _whole_sizes(sizes: Sizes, plan: Plan, rank: int) -> Sizes:
+    if not sizes.queries == sizes.keys == plan._sizes[rank]:
+        raise ValueError(
+            f"query and key must be rank {rank}'s {plan._sizes[rank]} of the plan's {plan.num_tokens} tokens, "
+            f"as shard gives them; got {sizes.queries} and {sizes.keys}"
+        )
+    return sizes._replace(queries=plan.num_tokens, keys=plan.num_tokens)
 
 
 def _layer_cache(kv_cache: Any, cache_interval: Any, layer: Any) -> str | None:

@@ -100,9 +100,11 @@ def add(total: Tensor, part: Tensor) -> Tensor:
     return total if 0 in total.shape else total + part
 
 
+def put_at(total: Tensor, axis: int, run: slice, part: Tensor) -> Tensor:
+    """``total`` with ``part`` in place of a run of its entries."""
+    before, after = (narrow(total, axis, rest) for rest in (slice(0, run.start), slice(run.stop, total.shape[axis])))
+    return join([before, part, after], axis)
+
+
 def add_at(total: Tensor, axis: int, run: slice, part: Tensor) -> Tensor:
-    """``total`` with ``part`` added to a run of its entries. It may be changed in place."""
-    if run.stop - run.start == total.shape[axis]:
-        return total + part
-    total[(slice(None),) * axis + (run,)] = narrow(total, axis, run) + part
-    return total
+    return put_at(total, axis, run, narrow(total, axis, run) + part)

@@ -27,9 +27,7 @@ def _bytes(tensor):
     """The tensor's own memory, writable."""
     if not tensor.is_contiguous() or 0 in tensor.shape:
         raise FabricError(f"a buffer must be contiguous and not empty, got shape {tensor.shape}")
-    view = host_view(tensor)
-    interface = {"version": 3, "shape": (view.nbytes,), "typestr": "|u1", "data": (tensor.data_ptr(), False)}
-    return np.asarray(type("Memory", (), {"__array_interface__": interface, "tensor": tensor}))
+    return host_view(tensor).reshape(-1).view(np.uint8)
 
 
 @dataclass(eq=False)
@@ -57,7 +55,6 @@ class Task:
             if (_bytes(self.target) != GARBAGE).any():
                 raise FabricError(f"{self} had its output written before its wait")
             _bytes(self.target)[:] = self.result
-        self.fabric.log[self.rank].append("wait")
         self.source = self.target = self.sent = self.result = None
 
     def __repr__(self):
@@ -102,7 +99,7 @@ class ProcessGroup:
         fabric.streams[self._number][self._rank].append(task)
         fabric.unwaited.add(task)
         fabric.log[self._rank].append(kind)
-        fabric.calls[kind, self._number] += 1
+        fabric.calls[self._rank, kind, self._number] += 1
         if kind == "send":
             fabric.sent_bytes[self._rank, peer] += task.sent.nbytes
         return task
@@ -116,7 +113,7 @@ class Fabric:
         self.streams = defaultdict(lambda: [deque() for _ in range(size)])
         self.opened, self.unwaited = set(), set()
         self.log, self.calls, self.sent_bytes = [[] for _ in range(size)], Counter(), Counter()
-        self._ready, self._failure = {}, None
+        self.running, self._ready, self._failure = 0, {}, None
         self._turns = [threading.Semaphore(0) for _ in range(size)]
         self._over = threading.Event()
 
@@ -169,7 +166,8 @@ class Fabric:
                     raise FabricError(f"deadlock, with unmatched or misordered messages: {stuck}")
         except FabricError as error:
             self._failure = error
-        self._turns[next(rank for rank, is_ready in self._ready.items() if self._failure or is_ready())].release()
+        self.running = next(rank for rank, is_ready in self._ready.items() if self._failure or is_ready())
+        self._turns[self.running].release()
 
     def _advance(self, streams):
         """Finishes what matches at the heads of one group's streams, and says whether anything did."""

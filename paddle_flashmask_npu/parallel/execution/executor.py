@@ -13,7 +13,7 @@ from ... import backends
 from ...backends.contract import Backend, Gradients, Scores
 from ...backends.merge import merge
 from ...tensors import device_type, full
-from ..selection import add_at, narrow
+from ..selection import add_at, narrow, put_at
 from ..transport import Transport
 from .courier import GradientCourier
 from .itinerary import Block, Itinerary
@@ -39,10 +39,9 @@ class Executor(NamedTuple):
             part = self._backend(rows, key, value, scores).forward(rows, key, value, scores, partial=True)
             if out is None or lse is None:
                 out, lse = part
-            elif block.rows == slice(0, query.shape[1]):
-                out, lse = merge(out, lse, *part)
             else:
-                out[:, block.rows], lse[:, :, block.rows] = merge(out[:, block.rows], lse[:, :, block.rows], *part)
+                part = merge(narrow(out, 1, block.rows), narrow(lse, 2, block.rows), *part)
+                out, lse = put_at(out, 1, block.rows, part[0]), put_at(lse, 2, block.rows, part[1])
         if out is None or lse is None:
             batch, tokens, heads, _ = query.shape  # One of which is 0.
             shapes = [batch, tokens, heads, value_dim], [batch, heads, tokens]
@@ -56,8 +55,11 @@ class Executor(NamedTuple):
 
         def gradients(block: Block, key: Tensor, value: Tensor) -> Gradients:
             rows, scores = narrow(query, 1, block.rows), self.terms.of(block)
-            given = (narrow(x, axis, block.rows).contiguous() for x, axis in ((out, 1), (lse, 2), (grad_out, 1)))
-            grads = self._backend(rows, key, value, scores).backward(rows, key, value, *given, scores, partial=True)
+            row_out, row_lse, row_grad = (
+                narrow(x, axis, block.rows).contiguous() for x, axis in ((out, 1), (lse, 2), (grad_out, 1))
+            )
+            backend = self._backend(rows, key, value, scores)
+            grads = backend.backward(rows, key, value, row_out, row_lse, row_grad, scores, partial=True)
             self.terms.add_bias_gradient(block, grads.bias)
             return grads
 

@@ -20,7 +20,7 @@ def split_sizes(length: Any, parts: int) -> Any:
     Given a list of lengths, it returns one such list for each.
     """
     parts = integer("parts", parts, minimum=1, maximum=2 * MAX_RANKS)
-    if isinstance(length, (list, tuple)) or getattr(length, "ndim", 0):
+    if isinstance(length, (list, tuple)) or len(getattr(length, "shape", ())):
         return [split_sizes(each, parts) for each in integer_list("length", length, maximum=2**63 - 1).tolist()]
     size, extra = divmod(integer("length", length), parts)
     return [size + 1] * extra + [size] * (parts - extra)

@@ -43,13 +43,13 @@ def needed_keys(mask: FlashMask, teams: Ints) -> Needs:
     starts, ends = (rows.reshape(-1, len(teams)) for rows in (mask.starts, mask.ends))
     first, stop = stretch_of[starts], np.where(ends > 0, stretch_of[ends - 1] + 1, 0)
     bounds = run_bounds(np.vstack([first, stop, teams]))
-    first, stop = (reach.take(bounds[:-1], axis=1).astype(np.intp) for reach in (first, stop))
+    reach = np.stack([first, stop]).take(bounds[:-1], axis=2).astype(np.intp)
     owners = teams[bounds[:-1]]
 
     by_pair, by_anyone = {}, np.zeros(len(owners), np.bool_)
     for reader in np.unique(holders).tolist():
-        held_before = np.append(0, holders == reader).cumsum(dtype=np.int32)
-        wanted = (held_before.take(stop) > held_before.take(first)).any(axis=0) & (owners != reader)
+        held_before, held_after = np.append(0, holders == reader).cumsum(dtype=np.int32).take(reach)
+        wanted = (held_after > held_before).any(axis=0) & (owners != reader)
         by_anyone |= wanted
         for owner, keys in spans_by_label((owners + 1) * wanted - 1, bounds).items():
             by_pair[owner, reader] = keys

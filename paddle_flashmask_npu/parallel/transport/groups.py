@@ -101,16 +101,23 @@ def _new_gloo_group(ranks: list[int]) -> Any:
     name = f"flashmask_group_{number}"
     group = Group(-1, number, ranks, name=name)
     if rank in ranks:
-        shared = core.create_or_get_global_tcp_store()
-        if rank == ranks[0]:
-            host = dist.ParallelEnv().current_endpoint.rpartition(":")[0]
-            with socket.create_server((host, 0)) as probe:
-                address = f"{host}:{probe.getsockname()[1]}"
-            shared.set(name, address)
-        host, _, port = shared.get(name).decode().rpartition(":")
-        store = core.TCPStore(host, int(port), rank == ranks[0], len(ranks))
+        store = _new_store(name, leads=rank == ranks[0])
         process_group = core.ProcessGroupGloo.create(store, ranks.index(rank), len(ranks), number)
         group = Group(ranks.index(rank), number, ranks, process_group, name)
     collective._set_group_map(number, group)
     _add_new_group(group)
     return group
+
+
+def _new_store(name: str, *, leads: bool) -> Any:
+    """The leader serves it, and tells the others its address through the world's store."""
+    shared = core.create_or_get_global_tcp_store()
+    if not leads:
+        host, _, port = shared.get(name).decode().rpartition(":")
+        return core.TCPStore(host, int(port), is_master=False, world_size=0)
+    host = dist.ParallelEnv().current_endpoint.rpartition(":")[0]
+    with socket.create_server((host, 0)) as probe:
+        port = probe.getsockname()[1]
+    store = core.TCPStore(host, port, is_master=True, world_size=0)  # With a size of 0, it waits for no one.
+    shared.set(name, f"{host}:{port}")
+    return store

@@ -1,0 +1,169 @@
+"""Placements and schedules, against dense masks."""
+
+import pickle
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import paddle_flashmask_npu as fm
+from paddle_flashmask_npu.masks.gallery import FAMILIES, example, mixed_lengths
+from paddle_flashmask_npu.parallel import make_plan, split_sizes
+from paddle_flashmask_npu.parallel.execution.heads import head_shares
+
+from .. import reference
+from ..harness import INDEX_FORMS, random_indices
+from .cases import strategies
+
+
+def held(plan):
+    return [plan.positions(rank).tolist() for rank in range(plan.world_size)]
+
+
+def test_contiguous_splits_give_the_first_ranks_one_more():
+    assert split_sizes(10, 3) == [4, 3, 3]
+    assert split_sizes([10, 2], 3) == split_sizes(np.array([10, 2]), 3) == [[4, 3, 3], [1, 1, 0]]
+    assert held(make_plan(fm.masks.causal(10), 3, placement="contiguous")) == [[0, 1, 2, 3], [4, 5, 6], [7, 8, 9]]
+
+
+def test_zigzag():
+    assert held(make_plan(fm.masks.causal(7), 2, "ring")) == [[0, 1, 6], [2, 3, 4, 5]]
+
+
+@given(st.integers(1, 60), st.integers(1, 7))
+def test_zigzag_gives_a_rank_one_chunk_from_each_end(tokens, size):
+    chunks = np.array_split(np.arange(tokens), 2 * size)
+    expected = [[*chunks[rank], *chunks[-1 - rank]] for rank in range(size)]
+    for placement in ("zigzag", "zigzag_document"):
+        assert held(make_plan(fm.masks.causal(tokens), size, placement=placement)) == expected
+
+
+def test_zigzag_within_each_document():
+    plan = make_plan(fm.masks.causal_document([4, 8]), 2, placement="zigzag_document")
+    assert held(plan) == [[0, 3, 4, 5, 10, 11], [1, 2, 6, 7, 8, 9]]
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=30), st.integers(1, 6))
+def test_short_documents_do_not_pile_up_on_one_rank(lengths, size):
+    counts = [len(own) for own in held(make_plan(fm.masks.document(lengths), size, placement="zigzag_document"))]
+    assert max(counts) - min(counts) <= 2
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_steps_bring_each_team_every_key_that_it_needs(seed):
+    rng = np.random.default_rng(seed)
+    size, tokens, (causal, n) = (2, 3, 4, 6, 8)[seed % 5], int(rng.integers(1, 120)), INDEX_FORMS[seed % 4]
+    options = strategies(size)[rng.integers(len(strategies(size)))]
+    indices, side = random_indices(rng, n, tokens, tokens, batch=rng.integers(1, 3)), int(rng.integers(tokens + 1))
+    visible = reference.dense_from_indices(indices, causal, tokens) & reference.window(tokens, tokens, side, side)
+    plan = make_plan(fm.FlashMask(indices, causal=causal, window_size=side), size, **options)
+
+    ranks, degree = held(plan), size if options["algorithm"] == "ulysses" else options.get("ulysses_degree", 1)
+    assert sorted(token for own in ranks for token in own) == list(range(tokens))
+    if plan._strategy.placement == "adaptive":
+        assert [len(own) for own in ranks] == split_sizes(tokens, size)
+    teams = [set().union(*ranks[first : first + degree]) for first in range(0, size, degree)]
+    work = [visible[:, :, sorted(team)].sum() for team in teams]
+    assert plan.load == pytest.approx(max(work) / np.mean(work) if visible.any() else 1)
+
+    arrived, last = [[] for _ in teams], [set() for _ in teams]
+    for step in plan._steps:
+        now, sent = [set() for _ in teams], Counter()
+        for hop in step:
+            keys = hop.keys.positions().tolist()
+            assert set(keys) <= teams[hop.owner] & (teams[hop.source] | last[hop.source])
+            arrived[hop.target] += keys
+            now[hop.target] |= set(keys)
+            sent[hop.source] += len(keys)
+        if options["algorithm"] != "allgather":
+            assert max(*map(len, now), *sent.values()) <= max(map(len, teams))
+        last = now
+    for team, keys in zip(teams, arrived, strict=True):
+        needed = set(np.flatnonzero(visible[:, :, sorted(team)].any(axis=(0, 1, 2)))) - team
+        assert len(keys) == len(set(keys))
+        assert needed == set(keys) if options["algorithm"] == "adaptive" else needed <= set(keys)
+
+
+@pytest.mark.parametrize(
+    ("options", "sent"),
+    [
+        ({"algorithm": "ring"}, 3 * 64),
+        ({"algorithm": "allgather"}, 3 * 64),
+        ({"algorithm": "ulysses"}, 48),
+        ({"algorithm": "ulysses", "gather_kv": True}, 3 * 64),
+        ({"algorithm": "ring", "ulysses_degree": 2}, 32 + 64),
+    ],
+)
+def test_traffic_under_a_full_mask(options, sent):
+    assert make_plan(fm.masks.full(64), 4, **options).kv_tokens_sent == sent
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("size", [3, 8])
+def test_adaptive_balances_every_family(family, size):
+    assert make_plan(example(family, mixed_lengths(30001, size)), size).load <= 1.02
+
+
+def test_adaptive_balances_a_batch_on_its_sum():
+    rows = [fm.masks.causal_document(mixed_lengths(16384, seed)) for seed in range(3)]
+    plan = make_plan(fm.masks.stack(rows), 4)
+    work = [sum(row.slice(own).visible_pairs for row in rows) for own in held(plan)]
+    assert max(work) / np.mean(work) <= 1.02
+
+
+def test_adaptive_keeps_documents_whole_where_it_can():
+    assert make_plan(fm.masks.causal_document([100] * 16), 4).kv_tokens_sent == 0
+    assert make_plan(fm.masks.causal_document([300, 100] * 4), 4).kv_tokens_sent == 0
+
+
+def test_adaptive_load_and_traffic_on_mixed_documents():
+    """Placing 2048-token chunks, heaviest first, sends 721,298 tokens here; the benchmark computes that."""
+    plans = [make_plan(fm.masks.causal_document(mixed_lengths(2**17, seed)), 8) for seed in range(3)]
+    assert max(plan.load for plan in plans) <= 1.02
+    assert sum(plan.kv_tokens_sent for plan in plans) <= 0.45 * 721_298
+
+
+def test_ulysses_shares_heads_unevenly():
+    assert [share.query for share in head_shares(7, 7, 4)] == [slice(0, 2), slice(2, 4), slice(4, 6), slice(6, 7)]
+    assert [share.kv for share in head_shares(8, 2, 4)] == [slice(0, 1), slice(0, 1), slice(1, 2), slice(1, 2)]
+
+
+@given(st.integers(1, 6), st.integers(1, 6), st.integers(1, 9))
+def test_each_query_head_meets_its_own_key_head(kv_heads, group, members):
+    served = []
+    for share in head_shares(kv_heads * group, kv_heads, members):
+        if count := share.query.stop - share.query.start:
+            entries = share.entries(kv_heads)
+            served += entries.repeat(count // len(entries)).tolist()
+    assert served == [head // group for head in range(kv_heads * group)]
+
+
+def test_a_plan_prints_and_pickles():
+    plan = make_plan(fm.masks.causal(8), 2, "ring", placement="contiguous")
+    assert str(pickle.loads(pickle.dumps(plan))) == (
+        "Plan(8 tokens on 2 ranks, ring, contiguous placement, steps 1, load 1.444, "
+        "4 key/value tokens sent = 50.0% of a plain ring)"
+    )
+
+
+@pytest.mark.slow
+def test_a_plan_plots_who_holds_and_needs_what(tmp_path):
+    pytest.importorskip("matplotlib")
+    ax = make_plan(fm.masks.causal(4), 2, placement="contiguous").plot(tmp_path / "plan.png")
+    red, _, blue = np.moveaxis(np.asarray(ax.images[0].get_array()), 2, 0)
+    assert np.sign(blue - red).tolist() == [[1, 1, 0, 0], [-1, -1, 1, 1]]
+    assert (tmp_path / "plan.png").stat().st_size
+
+
+@pytest.mark.slow
+def test_plans_need_no_paddle():
+    code = (
+        "import sys; sys.modules['paddle'] = None\n"
+        "from paddle_flashmask_npu import masks, parallel\n"
+        "print(parallel.make_plan(masks.causal(8), 2))"
+    )
+    assert "8 tokens on 2 ranks" in subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120)

@@ -1,0 +1,224 @@
+"""The asynchronous transport, and all that lies above it, on the strict in-process double."""
+
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import paddle
+import pytest
+from paddle.base import core
+
+import paddle_flashmask_npu as fm
+from paddle_flashmask_npu import backends
+from paddle_flashmask_npu.parallel import ContextParallel, make_plan
+from paddle_flashmask_npu.parallel.transport.base import turn
+
+from .cases import KV_CACHES, Case, check, family_cases, leaf, numbers, random_case, strategies
+from .fabric import Fabric
+from .scenarios import SCENARIOS, the_loss_is_the_mean_over_all_tokens
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize("size", [2, pytest.param(5, marks=slow)])
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_scenarios(scenario, size):
+    Fabric(size).run(scenario)
+
+
+def test_a_rank_with_no_label_or_no_token_gives_no_nan():
+    Fabric(4).run(the_loss_is_the_mean_over_all_tokens)
+
+
+def run_case(size, case, options, *, overlap=False, **call_options):
+    fabric = Fabric(size)
+
+    def rank(group):
+        second = fabric.group(group.rank, 1) if overlap else None
+        check(ContextParallel(group, overlap_group=second, **options), case, **call_options)
+
+    fabric.run(rank)
+    return fabric
+
+
+@pytest.mark.parametrize("seed", range(22))
+def test_random_masks_and_terms(seed):
+    size = 4 - seed // 11
+    options = strategies(size)[seed % len(strategies(size))]
+    backend = "portable" if seed % 5 == 0 else None
+    run_case(size, random_case(seed), options, kv_cache=KV_CACHES[seed // 3 % 3], backend=backend)
+
+
+@slow
+@pytest.mark.parametrize("size", [8, 16])
+@pytest.mark.parametrize("n", range(len(strategies(8))))
+def test_many_ranks(size, n):
+    cases = [*family_cases()[(n + size // 16 * 3) % 6 :: 6], random_case(size * 100 + n)]
+    for m, case in enumerate(cases):
+        run_case(size, case, strategies(size)[n], overlap=m % 2, kv_cache=KV_CACHES[(n + m) % 3])
+
+
+@pytest.mark.parametrize("size", range(2, 18))
+def test_no_rank_has_two_messages_in_one_turn(size):
+    pairs = [(source, target) for source in range(size) for target in range(size) if source != target]
+    assert max(Counter((turn(*pair, size), rank) for pair in pairs for rank in pair).values()) == 1
+
+
+def passes(mask, size, *, kv_heads=2, call_options=None, **options):
+    """The double after a forward pass, and after both passes, of float32 attention with 4 heads of 8."""
+
+    def rank(group, backward):
+        cp = ContextParallel(group, **options)
+        plan = cp.plan(mask)
+        inputs = [leaf(np.ones((1, len(plan.positions(cp.rank)), heads, 8))) for heads in (4, kv_heads, kv_heads)]
+        out = cp.attention(*inputs, plan, **(call_options or {}))
+        if backward:
+            out.sum().backward()
+
+    fabrics = Fabric(size), Fabric(size)
+    for backward, fabric in enumerate(fabrics):
+        fabric.run(lambda group, backward=backward: rank(group, backward))
+    return fabrics
+
+
+@pytest.mark.parametrize("algorithm", ["ring", "adaptive"])
+@pytest.mark.parametrize(
+    ("call_options", "fetched_again"),
+    [
+        ({}, 1),
+        ({"kv_cache": "half"}, 0.5),
+        ({"kv_cache": "full"}, 0),
+        *[({"kv_cache": "full", "cache_interval": 2, "layer": n}, again) for n, again in enumerate([0, 1, 1, 0])],
+    ],
+)
+def test_traffic_is_the_plans_and_the_cache_saves_it(algorithm, call_options, fetched_again):
+    mask = fm.masks.causal_document([30, 6, 12])
+    forward, both = (
+        fabric.sent_bytes.total() for fabric in passes(mask, 3, algorithm=algorithm, call_options=call_options)
+    )
+    assert forward == make_plan(mask, 3, algorithm).kv_tokens_sent * 2 * 2 * 8 * 4 > 0
+    assert both == forward * (2 + fetched_again)
+
+
+@pytest.mark.parametrize("options", [{"algorithm": "allgather"}, {"algorithm": "ulysses", "gather_kv": True}])
+@pytest.mark.parametrize(("kv_cache", "again"), [(None, 2), ("half", 1), ("full", 0)])
+def test_the_cache_saves_all_gathers(options, kv_cache, again):
+    forward, both = passes(fm.masks.causal(12), 2, call_options={"kv_cache": kv_cache}, **options)
+    assert both.log[0].count("all_gather") - forward.log[0].count("all_gather") == again
+    assert both.log[0].count("reduce_scatter") == (2 if options["algorithm"] == "allgather" else 0)
+
+
+def test_a_ring_computes_while_its_next_step_travels(monkeypatch):
+    fabric, choose, in_flight = Fabric(4), backends.choose, []
+
+    def watch(*arguments):
+        in_flight.append((fabric.running, sum(task.rank == fabric.running for task in fabric.unwaited)))
+        return choose(*arguments)
+
+    def rank(group):
+        cp, tensor = ContextParallel(group, "ring"), leaf(np.ones((1, 4, 1, 4)))
+        cp.attention(tensor, tensor, tensor, cp.plan(fm.masks.full(16))).sum().backward()
+
+    monkeypatch.setattr(backends, "choose", watch)
+    fabric.run(rank)
+    # A send and a receive each for keys and values, and in backward as many again for their gradients.
+    assert [count for rank, count in in_flight if rank == 2] == [4, 4, 4, 0, 4, 4, 8, 4]
+
+
+def test_hidden_steps_are_skipped(monkeypatch):
+    choose, blocks = backends.choose, []
+    monkeypatch.setattr(backends, "choose", lambda *arguments: blocks.append(arguments[-1].mask) or choose(*arguments))
+    options = {"algorithm": "ring", "placement": "contiguous"}
+    assert not run_case(4, Case(fm.masks.causal_document([4] * 4)), options).sent_bytes
+    blocks.clear()
+    run_case(4, Case(fm.masks.causal(16)), options)
+    assert len(blocks) == 2 * (1 + 2 + 3 + 4) and all(mask.visible_pairs for mask in blocks)
+
+
+def test_a_two_level_ring_leaves_each_node_once():
+    forward, _ = passes(fm.masks.full(16), 8, algorithm="ring", inner_ring_size=4)
+    hops = {pair: size // (2 * 2 * 2 * 8 * 4) for pair, size in forward.sent_bytes.items()}
+    within = {(rank, rank // 4 * 4 + (rank + 1) % 4): 6 for rank in range(8)}
+    assert hops == within | {(rank, (rank + 4) % 8): 1 for rank in range(8)}
+
+
+def test_an_overlap_group_parts_a_ranks_sends_from_its_receives():
+    calls = run_case(4, Case(fm.masks.full(16)), {"algorithm": "ring"}, overlap=True).calls
+    for rank in range(4):
+        sends, receives = ({n for n in (0, 1) if calls[rank, kind, n]} for kind in ("send", "recv"))
+        assert len(sends) == len(receives) == 1 and sends != receives
+
+
+def test_ranks_compare_a_plan_once_and_then_never_wait_for_the_device():
+    def rank(group):
+        cp, tensor, counts = ContextParallel(group), paddle.ones([1, 4, 1, 4]), []
+        for plan in [cp.plan(fm.masks.full(8))] * 3 + [cp.plan(fm.masks.full(8))]:
+            cp.attention(tensor, tensor, tensor, plan)
+            counts.append(fabric.log[cp.rank].count("all_gather"))
+        return np.diff(counts).tolist()
+
+    fabric = Fabric(2)
+    assert fabric.run(rank) == [[0, 0, 1]] * 2
+
+
+@pytest.mark.parametrize("options", [{"algorithm": "ring"}, {"algorithm": "ulysses"}])
+def test_key_gradients_are_summed_in_float32(options):
+    """Every query sees only key 0. The ranks' gradients for its value are 256, 1, 1 and -256; bfloat16 loses the 1s."""
+    mask = fm.FlashMask.from_dense(np.tile(np.arange(4) == 0, (4, 1)))
+
+    def rank(group):
+        cp = ContextParallel(group, placement="contiguous", **options)
+        query, key, value = (leaf(np.ones((1, 1, heads, 1)), "bfloat16") for heads in (4, 1, 1))
+        grad_out = np.diag([256, 1, 1, -256])[cp.rank].reshape(1, 1, 4, 1)
+        cp.attention(query, key, value, cp.plan(mask)).backward(leaf(grad_out, "bfloat16"))
+        return numbers(value.grad).item()
+
+    assert Fabric(4).run(rank) == [2, 0, 0, 0]
+
+
+def test_labels_are_shifted_before_they_are_sharded():
+    ids = [list(range(1, 9))]
+    labels = fm.prepare_flashmask_inputs(ids, labels=ids)["shift_labels"]
+
+    def rank(group):
+        cp = ContextParallel(group, placement="contiguous")
+        return cp.shard(labels, cp.plan(fm.masks.causal(8))).tolist()
+
+    assert Fabric(2).run(rank) == [[[2, 3, 4, 5]], [[6, 7, 8, -100]]]
+
+
+class MeteredFabric(Fabric):
+    """Charges each rank with what Paddle allocates while it runs, sampled whenever it waits."""
+
+    def __init__(self, size):
+        super().__init__(size)
+        self.held, self.peak, self._last = [0] * size, [0] * size, self._allocated()
+
+    def _hand_over(self):
+        before, self._last = self._last, self._allocated()
+        self.held[self.running] += self._last - before
+        self.peak[self.running] = max(self.peak[self.running], self.held[self.running])
+        super()._hand_over()
+
+    @staticmethod
+    def _allocated():
+        return core.host_memory_stat_current_value("Allocated", 0)
+
+
+@slow
+@pytest.mark.parametrize("algorithm", ["ring", "adaptive"])
+def test_memory_falls_with_the_rank_count_on_one_long_document(algorithm):
+    mask = fm.masks.causal(2048)
+
+    def peak(size):
+        def rank(group):
+            cp = ContextParallel(group, algorithm)
+            inputs = [leaf(np.ones((1, 2048 // size, 2, 64))) for _ in range(3)]
+            cp.attention(*inputs, cp.plan(mask)).sum().backward()
+
+        fabric = MeteredFabric(size)
+        fabric.run(rank)
+        return max(fabric.peak)
+
+    peaks = [peak(size) for size in (4, 8, 16)]
+    assert all(0 < fewer <= 0.55 * more for more, fewer in pairwise(peaks)), peaks
