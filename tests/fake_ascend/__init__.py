@@ -108,6 +108,7 @@ def watch() -> Iterator[Activity]:
         activity.faults = [record["fault"] for record in records if "fault" in record]
         activity.kernels = kernels.counts() - kernels_before
         activity.host_waits = now.host_waits - before.host_waits
+        activity.host_waits += sum(calls for (name, _), calls in activity.kernels.items() if name in kernels.BLOCKING)
         activity.leaked_handles = now.live_handles - before.live_handles
         activity.peak_bytes = now.peak_bytes - before.live_bytes
         now.peak_bytes = max(now.peak_bytes, before.peak_bytes)  # for an enclosing block

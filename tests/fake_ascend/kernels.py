@@ -5,8 +5,11 @@ import functools
 from collections import Counter
 from pathlib import Path
 
-# Registered, but wrong for some arguments, and the log doesn't see arguments. So is scatter(overwrite=False).
+# Registered, but wrong for some arguments, and the log doesn't see arguments. Two more are right as commonly used, and
+# so are not listed: scatter(overwrite=False) needs a base of zeros, and scale rounds integers beyond 2**24.
 UNSAFE = {"gather_grad": "is wrong for repeated indices and for any axis but 0"}
+# These make a blocking copy on a real device. The list is not known to be complete.
+BLOCKING = {"arange_tensor", "scatter_nd_add", "scatter_nd_add_grad"}
 
 
 @functools.cache

@@ -123,6 +123,7 @@ def test_calls_and_leaks_are_counted():
         (lambda x: paddle.concat([x @ x, x[1:], paddle.ones_like(x)]).sum().backward(), False),
         (lambda x: x.numpy(), True),
         (lambda x: x.cpu(), True),
+        (lambda x: paddle.arange(3), True),
         (lambda x: bool(x.sum() > 0), True),
         (lambda x: paddle.to_tensor([1]), True),
         (lambda x: paddle.device.synchronize(), True),
