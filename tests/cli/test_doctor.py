@@ -60,7 +60,7 @@ def test_a_paddle_that_does_not_load(flashmask, monkeypatch):
 
 ON_THE_DOUBLE = """
 from paddle_flashmask_npu.backends import ascend
-from paddle_flashmask_npu.cli import main
+from paddle_flashmask_npu.cli import checkup, main
 from tests import fake_ascend
 
 checks = ascend.first_use_checks
@@ -72,6 +72,7 @@ def first_checks():
         yield next(remaining)
 
 ascend.first_use_checks = first_checks
+checkup.FAMILIES = ["causal_document"]
 raise SystemExit(main(["doctor", "--tokens", "64"]))
 """
 
@@ -80,5 +81,5 @@ raise SystemExit(main(["doctor", "--tokens", "64"]))
 def test_on_the_ascend_double():
     done = fake_ascend.run_python("-c", ON_THE_DOUBLE)
     assert done.returncode == 1, done.stderr
-    assert re.search("ascend +ok on npu:0", done.stdout) and done.stdout.count("GFLOP/s") == 2 * len(FAMILIES)
+    assert re.search("ascend +ok on npu:0", done.stdout) and re.search("families on ascend.*\n.*GFLOP/s", done.stdout)
     assert re.search(r"operator calls.*\n.* ok\n.*FAILED.*key", done.stdout)

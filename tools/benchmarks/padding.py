@@ -102,16 +102,19 @@ def round_trip_case(rng):
     return lambda: run(peer_unpad, peer_pad), lambda: run(fm.unpad_input, fm.pad_input)
 
 
-def seconds(function):
+def seconds(function, warm):
+    # A virtual machine takes back memory that was freed while the other side ran, and is slow to hand it out again.
+    if warm:
+        function()
     start = time.perf_counter()
     function()
     return time.perf_counter() - start
 
 
-def compare(name, peer, ours, repeats):
+def compare(name, peer, ours, repeats, warm):
     for expected, actual in zip(peer(), ours(), strict=True):
         np.testing.assert_array_equal(actual.numpy(), expected.numpy())
-    pairs = [(seconds(peer), seconds(ours)) for _ in range(repeats)]
+    pairs = [(seconds(peer, warm), seconds(ours, warm)) for _ in range(repeats)]
     peer_ms, our_ms = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
     ratio = statistics.median(theirs / own for theirs, own in pairs)
     print(f"{name:58} PaddleNLP's way {peer_ms:7.1f} ms   ours {our_ms:6.1f} ms   {ratio:4.1f}x")
@@ -119,12 +122,14 @@ def compare(name, peer, ours, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--repeats", type=int, default=9)
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--cold", action="store_true", help="leave out the untimed call before each timed one")
+    arguments = parser.parse_args()
+    repeats, warm = arguments.repeats, not arguments.cold
     paddle.set_device("cpu")
     rng = np.random.default_rng(0)
-    compare("prepare_flashmask_inputs, 64 x 4096", *prepare_case(rng), 5 * repeats)
-    compare("unpad and pad with backward, 8 x 2048 x 1024 float32", *round_trip_case(rng), repeats)
+    compare("prepare_flashmask_inputs, 64 x 4096", *prepare_case(rng), 5 * repeats, warm)
+    compare("unpad and pad with backward, 8 x 2048 x 1024 float32", *round_trip_case(rng), repeats, warm)
 
 
 if __name__ == "__main__":
