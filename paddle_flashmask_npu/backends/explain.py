@@ -8,7 +8,6 @@ import numpy as np
 from ..checks import flag, integer
 from ..masks import FlashMask
 from ..masks.positions import whole_positions
-from ..masks.tiles import live_tiles
 from . import NAMES
 from .ascend.planning import Mode, Terms, plan_for
 
@@ -82,12 +81,25 @@ def _on_ascend(mask: FlashMask, terms: Terms) -> Explanation:
 
 def _on_tiles(mask: FlashMask, backend: str) -> Explanation:
     height, width = _TILES[backend]
-    tiles = live_tiles(mask, height, width)
-    rows = np.minimum(height, mask.num_queries - tiles.row * height)
-    pairs = int(rows @ np.minimum(width, mask.num_keys - tiles.column * width))
-    route = f"{_count(len(rows), 'live tile')} of about {height} by {width}, {tiles.whole.sum():,} of them unmasked"
-    calls = len(rows) if backend == "portable" else 1
-    return Explanation(backend, (route,), calls, pairs, mask.visible_pairs, mask.starts.nbytes + mask.ends.nbytes)
+    tiles, pairs = _live_counts(mask, height, width)
+    route = (f"{_count(tiles, 'live tile')} of about {height} by {width}",)
+    calls = tiles if backend == "portable" else 1
+    return Explanation(backend, route, calls, pairs, mask.visible_pairs, mask.starts.nbytes + mask.ends.nbytes)
+
+
+def _live_counts(mask: FlashMask, height: int, width: int) -> tuple[int, int]:
+    """The live tiles and their pairs, counted without listing them: a long mask has billions."""
+    batch, heads, queries, keys = mask.shape
+    strip, present = np.arange(keys) // width, mask.starts < mask.ends
+    # Lay all columns of tiles end to end on one line. The live rows are then a union of intervals.
+    strips = np.arange(batch * heads).reshape(batch, heads, 1, 1) * (strip[-1] + 1) + strip
+    starts, ends = (
+        np.sort((strips * queries + np.minimum(tile * height, queries))[present])
+        for tile in (mask.starts // height, -(-mask.ends // height))
+    )
+    new_rows = ends - np.maximum(starts, np.append(0, ends[:-1]))
+    widths = np.minimum(width, keys - starts // queries % (strip[-1] + 1) * width)
+    return int((-(-new_rows // height)).sum()), int(new_rows @ widths)
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,6 +1,9 @@
+import numpy as np
 import pytest
 
 import paddle_flashmask_npu as fm
+
+from .cases import random_indices_mask
 
 
 def test_it_prints_the_route_and_its_costs():
@@ -24,6 +27,19 @@ def test_other_backends_compute_their_live_tiles(backend):
     documents, whole = (fm.explain(fm.masks.document(lengths), backend) for lengths in ([1000] * 4, [4000]))
     assert documents.visible_pairs < documents.computed_pairs < whole.computed_pairs / 2
     assert whole.computed_pairs == whole.visible_pairs == 4000**2
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_live_tiles_are_counted_exactly(seed):
+    mask = random_indices_mask(np.random.default_rng(seed), 2, 2, 600, 530).with_window((150, 40))
+    planes, sides = mask.to_dense().reshape(4, 600, 530), range(0, 600, 256)
+    tiles = [plane[i : i + 256, j : j + 256] for plane in planes for i in sides for j in sides]
+    live, costs = [tile.size for tile in tiles if tile.any()], fm.explain(mask, "portable")
+    assert (costs.calls, costs.computed_pairs) == (len(live), sum(live))
+
+
+def test_a_million_tokens_take_no_list_of_tiles():
+    assert fm.explain(fm.masks.causal(2**20), "cpu").computed_pairs < 1.001 * 2**39
 
 
 @pytest.mark.parametrize("backend", ["ascend", "cpu"])
