@@ -9,7 +9,6 @@ prints no times.
 import argparse
 import hashlib
 import struct
-import time
 from functools import partial
 from statistics import geometric_mean, median
 from typing import NamedTuple
@@ -29,6 +28,8 @@ from paddle_flashmask_npu.backends.triton.tile_sizes import cuda_tile_sizes
 from paddle_flashmask_npu.masks import gallery
 from paddle_flashmask_npu.masks.positions import whole_positions
 from tests import reference
+
+from .timing import in_turn, median_ratio
 
 REHEARSAL = triton.knobs.runtime.interpret
 PLACE = "cpu" if REHEARSAL else "cuda"
@@ -118,13 +119,13 @@ class Workload(NamedTuple):
     documents: list | None = None
     """The runs of keys that a dense kernel can be looped over, if that gives this mask."""
     causal: bool = True
-    heads: int = 2 if REHEARSAL else 32
+    heads: int = 1 if REHEARSAL else 32
     group: int = 1
     dim: int = 128
 
 
 def workloads():
-    lengths = (DOCUMENTS // 128 + 1 if REHEARSAL else DOCUMENTS * 4).tolist()
+    lengths = (DOCUMENTS // 256 + 1 if REHEARSAL else DOCUMENTS * 4).tolist()
     n, short = sum(lengths), [32] * (sum(lengths) // 32)
     dense = {"full": ([n], False), "causal": ([n], True), "document": (lengths, False)}
     dense |= dict.fromkeys(("causal_document", "hash_sparse"), (lengths, True))
@@ -205,15 +206,10 @@ def contenders(device, workload):
     return {"ours": own, **runs}
 
 
-def seconds(run, backward):
-    wait = getattr(torch, PLACE).synchronize
-    run(backward)
-    wait()
-    started = time.perf_counter()
+def repeat(run, backward):
     for _ in range(REPEATS):
         run(backward)
-    wait()
-    return (time.perf_counter() - started) / REPEATS
+    getattr(torch, PLACE).synchronize()
 
 
 def compare_speed(device):
@@ -222,16 +218,17 @@ def compare_speed(device):
     over_flex = []
     for workload in workloads():
         runs, cells = contenders(device, workload), {}
-        rounds = [
-            {name: (seconds(run, False), seconds(run, True)) for name, run in runs.items()} for _ in range(ROUNDS)
-        ]
-        work = workload.mask.visible_pairs * workload.heads * workload.dim / 1e12
+        forward, both = (
+            in_turn({name: partial(repeat, run, backward) for name, run in runs.items()}, ROUNDS, pause=0)
+            for backward in (False, True)
+        )
+        work = REPEATS * workload.mask.visible_pairs * workload.heads * workload.dim / 1e12
         for name in runs:
-            forward, both = np.median([times[name] for times in rounds], axis=0)
-            ratio = median(times[name][1] / times["ours"][1] for times in rounds)
-            cells[name] = f"{4 * work / forward:.3g} / {14 * work / both:.3g}" + f" ({ratio:.2f}x)" * (name != "ours")
-            if name == "FlexAttention" and workload.name in gallery.FAMILIES:
-                over_flex.append(ratio)
+            cells[name] = f"{4 * work / median(forward[name]):.3g} / {14 * work / median(both[name]):.3g}"
+            if name != "ours":
+                cells[name] += f" ({median_ratio(both[name], both['ours']):.2f}x)"
+        if workload.name in gallery.FAMILIES:
+            over_flex.append(median_ratio(both["FlexAttention"], both["ours"]))
         shown = dict.fromkeys(cells, "ran") if REHEARSAL else cells
         print(f"{workload.name:20}", *(f"{shown.get(name, '-'):>22}" for name in ("ours", *PEERS)), flush=True)
     summary = f"Over FlexAttention: {geometric_mean(over_flex):.2f}x over the families, {min(over_flex):.2f}x at worst"

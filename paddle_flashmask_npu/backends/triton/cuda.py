@@ -23,7 +23,7 @@ SCRATCH_POINTERS = 2
 
 _LIBRARY = "libcuda.so.1"
 _SCALARS: dict[str, Any] = {"i32": c_int32, "i64": c_int64, "fp32": c_float}
-_DEVICE_MAJOR, _DEVICE_MINOR, _FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 75, 76, 8
+_DEVICE_MAJOR, _DEVICE_MINOR, _DEVICE_MAX_SHARED_BYTES, _FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 75, 76, 97, 8
 _PROTOTYPES: dict[str, list[Any]] = {
     "cuInit": [c_uint],
     "cuGetErrorName": [c_int, POINTER(c_char_p)],
@@ -63,13 +63,14 @@ class Gpu:
     """One GPU's primary context, which is the one that Paddle and PyTorch use, and the kernels loaded into it."""
 
     def __init__(self, ordinal: int) -> None:
-        device, major, minor, self._context = c_int(), c_int(), c_int(), c_void_p()
+        device, major, minor, shared, self._context = c_int(), c_int(), c_int(), c_int(), c_void_p()
         _call("cuInit", 0)
         _call("cuDeviceGet", byref(device), ordinal)
         _call("cuDeviceGetAttribute", byref(major), _DEVICE_MAJOR, device)
         _call("cuDeviceGetAttribute", byref(minor), _DEVICE_MINOR, device)
+        _call("cuDeviceGetAttribute", byref(shared), _DEVICE_MAX_SHARED_BYTES, device)
         _call("cuDevicePrimaryCtxRetain", byref(self._context), device)
-        self.capability = 10 * major.value + minor.value
+        self.capability, self._shared_bytes = 10 * major.value + minor.value, shared.value
         self._loaded: dict[Any, tuple[c_void_p, int, int]] = {}
 
     def start(self, launch: Launch, stream: int) -> None:
@@ -87,7 +88,7 @@ class Gpu:
 
     def _load(self, launch: Launch) -> tuple[c_void_p, int, int]:
         """The function, its threads and its bytes of shared memory."""
-        compiled, module, function = compile_launch(launch, self.capability), c_void_p(), c_void_p()
+        compiled, module, function = self._compile_to_fit(launch), c_void_p(), c_void_p()
         try:
             _call("cuModuleLoadData", byref(module), compiled.asm["cubin"])
             _call("cuModuleGetFunction", byref(function), module, compiled.metadata.name.encode())
@@ -99,6 +100,14 @@ class Gpu:
                 "update it or install Triton 3.6; backend='portable' needs neither"
             ) from None
         return function, 32 * compiled.metadata.num_warps, compiled.metadata.shared
+
+    def _compile_to_fit(self, launch: Launch) -> Any:
+        """What a kernel needs varies with the GPU and with Triton's release. A shallower pipeline needs less."""
+        for stages in range(launch.size.stages, 0, -1):
+            compiled = compile_launch(launch._replace(size=launch.size._replace(stages=stages)), self.capability)
+            if compiled.metadata.shared <= self._shared_bytes:
+                break
+        return compiled
 
     @contextmanager
     def _current(self) -> Iterator[None]:

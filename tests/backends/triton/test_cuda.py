@@ -42,16 +42,18 @@ def seen(use_library, tmp_path, monkeypatch):
     use_library(library)
 
     def compiled(launch, capability):
-        metadata = SimpleNamespace(name="kernel", shared=70_000, num_warps=launch.size.warps)
+        metadata = SimpleNamespace(name="kernel", shared=35_000 * launch.size.stages, num_warps=launch.size.warps)
         return SimpleNamespace(asm={"cubin": b"\x7fELF\0" + launch.kernel}, metadata=metadata)
 
     monkeypatch.setattr(cuda, "compile_launch", compiled)
     return Seen.in_dll(ctypes.CDLL(str(library)), "seen")
 
 
-def launch(*, image=b"good", address=2**45, narrow=-7, height=64):
+def launch(*, image=b"good", address=2**45, narrow=-7, height=64, stages=2):
     given = pointer(Array(address, "float16", (), ())), Argument(narrow, "i32"), stride(2**40), Argument(0.375, "fp32")
-    return Launch(image, 70_001, TileSize(height, 64, 8, 2), dict(zip("abcd", given, strict=True)), {"HEIGHT": height})
+    return Launch(
+        image, 70_001, TileSize(height, 64, 8, stages), dict(zip("abcd", given, strict=True)), {"HEIGHT": height}
+    )
 
 
 def test_a_launch_from_a_new_thread_reaches_its_own_gpu_and_stream(seen):
@@ -72,6 +74,11 @@ def test_a_kernel_is_loaded_again_only_if_its_code_would_differ(seen):
         loads.append(seen.loads)
     cuda.Gpu(1).start(launch(), 0)
     assert [*loads, seen.loads] == [1, 1, 2, 3, 3, 4]
+
+
+def test_a_kernel_too_large_for_this_gpu_gets_a_shallower_pipeline(seen):
+    cuda.Gpu(0).start(launch(stages=4), 0)
+    assert (seen.shared, seen.loads) == (70_000, 1)
 
 
 def test_a_refused_kernel_is_explained_and_the_context_is_given_back(seen):
