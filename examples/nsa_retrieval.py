@@ -72,7 +72,7 @@ def train(closed_branches, steps, seed):
     """On unseen documents: the share of right answers, and of questions that selected their fact's block."""
     paddle.seed(seed)
     model, rng = Model(closed_branches), np.random.default_rng(seed)
-    optimizer = paddle.optimizer.Adam(0.005, parameters=model.parameters())
+    optimizer = paddle.optimizer.Adam(0.01, parameters=model.parameters())
     for _ in range(steps):
         batch = make_batch(rng, documents=8)
         nn.functional.cross_entropy(model(batch)[0], paddle.to_tensor(batch.answers)).backward()
@@ -81,12 +81,12 @@ def train(closed_branches, steps, seed):
     batch = make_batch(rng, documents=100)
     with paddle.no_grad():
         logits, blocks = model(batch)
-    return (logits.numpy().argmax(axis=1) == batch.answers).mean(), (blocks.T == batch.fact_blocks).any(axis=0).mean()
+    return (logits.numpy().argmax(axis=1) == batch.answers).mean(), (batch.fact_blocks == blocks.T).any(axis=0).mean()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     print(f"Guessing answers {1 / VALUES:.0%} of the questions.")

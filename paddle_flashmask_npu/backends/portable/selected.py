@@ -4,6 +4,7 @@ Pieces are float32 ``[rows, kv heads, heads of a group, n]``.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import paddle
@@ -78,16 +79,18 @@ class _Steps:
         self._offset_spans = _spans(width, pairs)
         self._slot_spans = _spans(selection.blocks.shape[2], pairs // width)
         self.rows = _spans(queries, pairs // max(width * selection.blocks.shape[2], min(widest, group)))
-        self._selection, self._kv_heads, self._zero_row = selection, kv_heads, keys * kv_heads
-        self._first_key, self._key_limit, self._offsets, self._heads = (
-            on_device(array.astype(np.int64), query.place)
-            for array in (
-                selection.first_key[:, None, None, None],
-                selection.key_limit[:, None, None, None],
-                np.arange(width),
-                np.arange(kv_heads)[:, None, None],
-            )
+        self._blocks = selection.blocks
+
+        def table(values: Any) -> Tensor:
+            return on_device(np.array(values, np.int64), query.place)
+
+        self._first_key, self._key_limit = (
+            table(bound[:, None, None, None]) for bound in (selection.first_key, selection.key_limit)
         )
+        self._offsets, self._heads = table(np.arange(width)), table(np.arange(kv_heads)[:, None, None])
+        # Tensors, because the NPU multiplies integers by a Python number in float32.
+        self._size, self._kv_heads = table([selection.block_size]), table([kv_heads])
+        self._zero_row = table([keys * kv_heads])
 
     def listed_keys(self, rows: slice) -> Iterator[tuple[Tensor, Tensor]]:
         """Rows of a `_table`, int64 ``[rows, kv heads, n]``, and ``-inf`` or 0 to add to their scores.
@@ -95,13 +98,12 @@ class _Steps:
         A hidden key is replaced by the row of zeros, so that not even a NaN in it has any effect.
         """
         for slots in self._slot_spans:
-            blocks = self._selection.blocks[rows, :, slots].astype("int64").unsqueeze(-1)
-            starts = self._first_key[rows] + blocks * self._selection.block_size
+            blocks = self._blocks[rows, :, slots].astype("int64").unsqueeze(-1)
+            starts = self._first_key[rows] + blocks * self._size
             for offsets in self._offset_spans:
                 keys = starts + self._offsets[offsets]
                 visible = (keys >= self._first_key[rows]) & (keys < self._key_limit[rows])
-                zero_row = full(keys.shape, self._zero_row, paddle.int64, keys.place)
-                index = paddle.where(visible, keys * self._kv_heads + self._heads, zero_row)
+                index = paddle.where(visible, keys * self._kv_heads + self._heads, self._zero_row.expand(keys.shape))
                 yield index.flatten(2), paddle.log(visible.astype("float32")).flatten(2).unsqueeze(2)
 
 
