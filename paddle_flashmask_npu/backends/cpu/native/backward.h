@@ -4,9 +4,6 @@
 
 #include "backward_tiles.h"
 
-#ifndef BBLOCK
-#define BBLOCK 768
-#endif
 namespace flashmask {
 
 class Backward {
@@ -29,7 +26,8 @@ class Backward {
     Call team = call_;
     if (strides && !strides[3]) team.threads = 1;
     const int64_t step = chains_collide ? 1 : chains_;
-    for (int64_t first = 0; first < chains_; first += step) run_tasks(team, heaviest_first({first, first + step}, summaries));
+    for (int64_t first = 0; first < chains_; first += step)
+      run_tasks(team, heaviest_first({first, first + step}, summaries));
     state_.finish();
   }
 
@@ -48,7 +46,7 @@ class Backward {
   int64_t choose_block(const Mask& mask) const {
     constexpr int64_t kEnoughTasks = 64, kSmallest = 96;
     const int64_t rows_per_key = mask.visible_pairs / (teams_.planes() * call_.keys);
-    const int64_t cached = BBLOCK * 256 / std::max<int64_t>(256, call_.dim + call_.value_dim);
+    const int64_t cached = largest_block(call_);
     const int64_t wanted = std::min({cached, chains_ * call_.keys / kEnoughTasks, 2 * rows_per_key});
     return round_up(std::min(call_.keys, std::max(wanted, kSmallest)), kPanel);
   }
@@ -84,7 +82,8 @@ class Backward {
         tasks.push_back({chain, keys_of(block), total});
       }
     }
-    std::stable_sort(tasks.begin(), tasks.end(), [](const Task& a, const Task& b) { return a.summary.pairs > b.summary.pairs; });
+    std::stable_sort(tasks.begin(), tasks.end(),
+                     [](const Task& a, const Task& b) { return a.summary.pairs > b.summary.pairs; });
     return tasks;
   }
 
@@ -93,7 +92,8 @@ class Backward {
     Turns turns(tasks.size(), chains_, [&](int64_t number) {
       const auto& [chain, keys, summary] = tasks[number];
       const int64_t last = (teams_per_chain_ - 1) * teams_.slots + summary.rows.last * teams_.size;
-      return summary.rows.empty() ? Turns::Span{chain, 0, 0} : Turns::Span{chain, summary.rows.first * teams_.size, last};
+      return summary.rows.empty() ? Turns::Span{chain, 0, 0}
+                                  : Turns::Span{chain, summary.rows.first * teams_.size, last};
     });
     share_tasks(team, tasks.size(), [&] {
       return [&, block = std::make_unique<KeyBlock>(call_, grads_, terms_, state_, block_),

@@ -3,130 +3,10 @@
 #pragma once
 
 #include "forward_tiles.h"
-#include "threads.h"
+#include "query_tile.h"
 #include "visibility.h"
 
-#ifndef QTILE
-#define QTILE 96
-#endif
-#ifndef GROUPK
-#define GROUPK 192
-#endif
 namespace flashmask {
-
-constexpr int kQueryTile = QTILE;
-
-// What all tasks share: each row's dO.O, and the float32 sum of the query's gradient.
-class QueryState {
- public:
-  QueryState(const Call& call, const Gradients& grads)
-      : call_(call),
-        grads_(grads),
-        in_place_(grads.query.dtype == Dtype::kFloat32),
-        expected_(call.batch * call.heads * call.queries),
-        own_sums_(in_place_ ? 0 : call.batch * grads.query.batch_stride),
-        sums_(grads.query) {
-    if (!in_place_) sums_.data = reinterpret_cast<char*>(static_cast<float*>(own_sums_)), sums_.dtype = Dtype::kFloat32;
-    for (const Tensor& result : {sums_, grads.query, grads.key, grads.value}) {
-      prefer_huge_pages(result.data, call.batch * result.batch_stride * result.element_size());
-    }
-    each_row([&](int64_t batch, int64_t row, int64_t head, float* scratch) {
-      float* const grad_out = scratch + round_up(call.value_dim, kLanes);
-      load_row(call.out.row(batch, row, head), call.out.dtype, call.value_dim, scratch);
-      load_row(grads.out.row(batch, row, head), grads.out.dtype, call.value_dim, grad_out);
-      Floats products{};
-      for (int at = 0; at < call.value_dim; at += kLanes) products += load(scratch + at) * load(grad_out + at);
-      expected_[call.lse_index(batch, row, head)] = sum_of_lanes(products);
-      clear(sum(batch, row, head), call.dim);
-    });
-  }
-
-  const Tensor& sums() const { return sums_; }
-  float* sum(int64_t batch, int64_t row, int64_t head) const { return reinterpret_cast<float*>(sums_.row(batch, row, head)); }
-  float expected(int64_t index) const { return expected_[index]; }
-
-  void finish() const {
-    if (in_place_) return;
-    each_row([&](int64_t batch, int64_t row, int64_t head, float* scratch) {
-      load_row(sums_.row(batch, row, head), Dtype::kFloat32, call_.dim, scratch);
-      store_row(scratch, call_.dim, grads_.query.row(batch, row, head), grads_.query.dtype);
-    });
-  }
-
- private:
-  template <class Visit>
-  void each_row(Visit visit) const {
-    const int64_t tokens = call_.batch * call_.queries, width = std::max(call_.dim, call_.value_dim);
-    const int64_t step = ceil_div(1 << 19, call_.heads * width);  // A huge page of sums.
-    share_tasks(call_, ceil_div(tokens, step), [&] {
-      return [&, scratch = Buffer(2 * round_up(width, kLanes))](int64_t task) {
-        for (int64_t token = task * step; token < std::min((task + 1) * step, tokens); ++token) {
-          const int64_t batch = token / call_.queries, row = token % call_.queries;
-          for (int64_t head = 0; head < call_.heads; ++head) visit(batch, row, head, scratch);
-        }
-      };
-    });
-  }
-
-  const Call& call_;
-  const Gradients& grads_;
-  const bool in_place_;
-  const Buffer expected_, own_sums_;
-  Tensor sums_;
-};
-
-// Up to kQueryTile slots as float32 rows, and their gradient from one block of keys.
-class QueryTile {
- public:
-  Slots<kQueryTile> slots;
-  float lse[kQueryTile], expected[kQueryTile];
-  const int stride, out_stride;
-  const Buffer queries, grad_out, grad_queries;
-
-  explicit QueryTile(const Call& call)
-      : stride(padded_stride(call.dim)),
-        out_stride(padded_stride(call.value_dim)),
-        queries(kQueryTile * stride),
-        grad_out(kQueryTile * out_stride),
-        grad_queries(kQueryTile * stride) {}
-
-  void load_rows(const Call& call, const Gradients& grads, const QueryState& state, int64_t batch) {
-    for (int n = 0; n < slots.count; ++n) {
-      const int ahead = std::min(n + kRowsAhead, slots.count - 1);
-      prefetch_row(call.query, call.query.row(batch, slots.row[ahead], slots.head[ahead]), call.dim);
-      prefetch_row(grads.out, grads.out.row(batch, slots.row[ahead], slots.head[ahead]), call.value_dim);
-      const int64_t row = slots.row[n], head = slots.head[n], index = call.lse_index(batch, row, head);
-      float *const query = queries + n * stride, *const out = grad_out + n * out_stride;
-      lse[n] = std::max(call.lse[index], kLowest);
-      expected[n] = state.expected(index);
-      const bool finite = load_row(call.query.row(batch, row, head), call.query.dtype, call.dim, query, float(call.scale));
-      if (!load_row(grads.out.row(batch, row, head), grads.out.dtype, call.value_dim, out) || !finite) {
-        // As for keys: the NaN must reach the keys that this row sees, and no others.
-        clear(query, call.dim);
-        clear(out, call.value_dim);
-        lse[n] = kNotANumber;
-      }
-    }
-    clear(grad_queries, slots.count * stride);
-  }
-
-  void add_gradient(const Call& call, const QueryState& state, int64_t batch) const {
-    for (int n = 0; n < slots.count; ++n) {
-      const int ahead = std::min(n + kRowsAhead, slots.count - 1);
-      prefetch_row(state.sums(), state.sums().row(batch, slots.row[ahead], slots.head[ahead]), call.dim);
-      add_row(grad_queries + n * stride, call.dim, state.sum(batch, slots.row[n], slots.head[n]), float(call.scale));
-    }
-  }
-
-  Range ranks() const { return {slots.rank[0], slots.rank[slots.count - 1] + 1}; }
-
-  Range slots_of(Range wanted) const {
-    if (wanted.empty()) return {};
-    if (wanted == ranks()) return {0, slots.count};
-    const auto find = [&](int64_t rank) { return std::lower_bound(slots.rank, slots.rank + slots.count, rank) - slots.rank; };
-    return {find(wanted.first), find(wanted.last)};
-  }
-};
 
 // Up to kPanel keys, each in a lane.
 struct KeyPanel {
@@ -161,13 +41,14 @@ class KeyBlock {
         grads_(grads),
         terms_(terms),
         state_(state),
+        capacity_(round_up(capacity, kPanel)),
         key_size_(panel_size(call.dim)),
         value_size_(panel_size(call.value_dim)),
         row_stride_(padded_stride(std::max(call.dim, call.value_dim))),
         panels_(new KeyPanel[ceil_div(capacity, kPanel)]),
         storage_(ceil_div(capacity, kPanel) * 2 * (key_size_ + value_size_)),
-        key_rows_(round_up(capacity, kPanel) * tile.stride),
-        rows_(kLanes * row_stride_),
+        key_strips_(capacity_ * round_up(call.dim, kStrip)),
+        rows_(2 * kLanes * row_stride_),
         grids_(4 * kQueryTile * kPanel),
         grad_scores_(kQueryTile * kGroupStride) {}
 
@@ -175,16 +56,18 @@ class KeyBlock {
     batch_ = batch, kv_head_ = kv_head, keys_ = keys;
     count_ = int(ceil_div(keys.size(), kPanel));
     for (int first = 0; first < keys.size(); first += kLanes) {
-      float *const key_rows = key_rows_ + first * tile.stride, *const panel = keys_of(first / kPanel) + first % kPanel;
+      float *const key_rows = rows_ + kLanes * row_stride_, *const panel = keys_of(first / kPanel) + first % kPanel;
       bool poisoned[kLanes] = {};
       for (int n = 0; n < kLanes; ++n) {
         const int64_t key = keys.first + first + n, ahead = std::min(key + kRowsAhead, keys.last - 1);
         prefetch_row(call_.key, call_.key.row(batch, ahead, kv_head), call_.dim);
         prefetch_row(call_.value, call_.value.row(batch, ahead, kv_head), call_.value_dim);
-        KeyTile::load_key(call_, batch, std::min(key, keys.last - 1), kv_head, key_rows + n * tile.stride,
+        KeyTile::load_key(call_, batch, std::min(key, keys.last - 1), kv_head, key_rows + n * row_stride_,
                           rows_ + n * row_stride_, [&](float*) { poisoned[n] = true; });
+        for (int at = 0; at < call_.dim; at += kLanes)
+          store(key_strip(first + n, at), load(key_rows + n * row_stride_ + at));
       }
-      rows_to_panel(key_rows, tile.stride, call_.dim, panel);
+      rows_to_panel(key_rows, row_stride_, call_.dim, panel);
       rows_to_panel(rows_, row_stride_, call_.value_dim, panel + key_size_);
       for (int n = 0; n < kLanes; ++n) panel[n] = poisoned[n] ? kNotANumber : panel[n];
     }
@@ -199,7 +82,8 @@ class KeyBlock {
       KeyPanel& panel = panels_[n];
       panel.keys.count = 0;
       panel.keys.runs = runs;
-      for (int64_t key = keys_.first + n * kPanel; key < keys_.last && panel.keys.count < kPanel; ++key) append(panel.keys, key);
+      for (int64_t key = keys_.first + n * kPanel; key < keys_.last && panel.keys.count < kPanel; ++key)
+        append(panel.keys, key);
       panel.describe(terms_);
       reach |= panel.reach;
     }
@@ -234,11 +118,16 @@ class KeyBlock {
  private:
   using PanelGrid = Grid<false, Slots<kQueryTile>, Keys<kPanel>>;
   // The query's gradient waits for a group of panels, so that its product is deep enough to run at full speed.
-  static constexpr int kGroupPanels = GROUPK / kPanel, kGroupStride = padded_stride(kGroupPanels * kPanel);
+  static constexpr int kGroupPanels = 192 / kPanel, kGroupStride = padded_stride(kGroupPanels * kPanel);
 
   // A panel's storage is its keys, its values, and their two gradients, each [dim][kPanel].
   float* keys_of(int panel) const { return storage_ + panel * 2 * (key_size_ + value_size_); }
   float* grad_keys_of(int panel) const { return keys_of(panel) + key_size_ + value_size_; }
+
+  // The keys once more, for the query's gradient: [dim / kStrip][keys][kStrip].
+  float* key_strip(int key, int at) const {
+    return key_strips_ + (at / kStrip * capacity_ + key) * kStrip + at % kStrip;
+  }
 
   void meet_panel(int number, const PanelGrid& grid, bool whole) {
     const int first = int(grid.lines().first), count = grid.lines().size(), vectors = grid.vectors();
@@ -248,9 +137,9 @@ class KeyBlock {
     float* const grad_scores = grad_scores_ + first * kGroupStride + number % kGroupPanels * kPanel;
     float *const keys = keys_of(number), *const grad_keys = grad_keys_of(number);
 
-    multiply<Layout::kByRows>({queries, tile.stride, keys, kPanel, weights, kPanel, dim}, count, vectors);
-    multiply<Layout::kByRows>({grad_out, tile.out_stride, keys + key_size_, kPanel, grad_weights, kPanel, value_dim},
-                              count, vectors);
+    multiply<Layout::kByRows>({queries, tile.stride, keys, weights, kPanel, dim}, count, vectors);
+    multiply<Layout::kByRows>({grad_out, tile.out_stride, keys + key_size_, grad_weights, kPanel, value_dim}, count,
+                              vectors);
     if (terms_) {
       differentiate_with_terms(grid, whole, panels_[number].keys.count, weights, grad_weights, grad_scores);
     } else if (whole) {
@@ -259,10 +148,10 @@ class KeyBlock {
       grid.hide_masked(weights);
       differentiate<true>(grid, weights, grad_weights, grad_scores);
     }
-    multiply<Layout::kByColumns>({grad_out, tile.out_stride, weights, kPanel, grad_keys + key_size_, kPanel, count, true},
+    multiply<Layout::kByColumns>({grad_out, tile.out_stride, weights, grad_keys + key_size_, kPanel, count, true},
                                  value_dim, vectors);
-    multiply<Layout::kByColumns>({queries, tile.stride, grad_scores, kGroupStride, grad_keys, kPanel, count, true}, dim,
-                                 vectors);
+    multiply<Layout::kByColumns, kGroupStride>({queries, tile.stride, grad_scores, grad_keys, kPanel, count, true}, dim,
+                                               vectors);
   }
 
   // Turns scores into weights, and makes the scores' gradient. Hidden pairs give exact zeros, whatever else is NaN.
@@ -283,14 +172,18 @@ class KeyBlock {
                                 float* grad_scores) const {
     const Terms& terms = *terms_;
     float *const cap_slopes = grids_ + 2 * kQueryTile * kPanel, *const factors = cap_slopes + kQueryTile * kPanel;
-    const auto grad_at = [&](int line, int lane) { return grad_scores + (line - grid.lines().first) * kGroupStride + lane; };
+    const auto grad_at = [&](int line, int lane) {
+      return grad_scores + (line - grid.lines().first) * kGroupStride + lane;
+    };
     grid.add_terms(terms, weights, cap_slopes);
     if (!whole) grid.hide_masked(weights);
     if (terms.dropout) grid.drop(terms, grad_weights, factors);
     differentiate<true>(grid, weights, grad_weights, grad_scores);
-    if (terms.dropout) grid.each_vector([&](int, int, int at) { store(weights + at, load(weights + at) * load(factors + at)); });
+    if (terms.dropout)
+      grid.each_vector([&](int, int, int at) { store(weights + at, load(weights + at) * load(factors + at)); });
     for (int line = int(grid.lines().first); terms.grad_bias && line < grid.lines().last; ++line) {
-      for (int lane = 0; lane < keys; ++lane) terms.grad_bias[grid.bias_index(terms, line, lane)] += *grad_at(line, lane);
+      for (int lane = 0; lane < keys; ++lane)
+        terms.grad_bias[grid.bias_index(terms, line, lane)] += *grad_at(line, lane);
     }
     if (terms.softcap) {
       grid.each_vector([&](int line, int lane, int at) {
@@ -323,17 +216,21 @@ class KeyBlock {
         zero(std::max<int64_t>(live[n].last, first), last);
       }
       const int first_key = int(first_panel + panels.first) * kPanel;
-      multiply_wide({grad_scores_ + first * kGroupStride + panels.first * kPanel, kGroupStride,
-                     key_rows_ + first_key * tile.stride, tile.stride, tile.grad_queries + first * tile.stride, tile.stride,
-                     std::min(panels.size() * kPanel, keys_.size() - first_key), true},
-                    last - first, vectors_for(call_.dim));
+      const int depth = std::min(panels.size() * kPanel, keys_.size() - first_key);
+      for (int at = 0; at < call_.dim; at += kStrip) {
+        multiply<Layout::kByRows, kStrip, kStripVectors>(
+            {grad_scores_ + first * kGroupStride + panels.first * kPanel, kGroupStride, key_strip(first_key, at),
+             tile.grad_queries + first * tile.stride + at, tile.stride, depth, true},
+            last - first, std::min(kStripVectors, vectors_for(call_.dim - at)));
+      }
     }
   }
 
-  void store_gradient(const Tensor& result, int dim, int64_t offset) const {
+  void store_gradient(const Tensor& tensor, int dim, int64_t offset) const {
+    const Result result(tensor, call_.batch, dim);
     for (int n = 0; n < keys_.size(); ++n) {
       if (n % kLanes == 0) panel_to_rows(grad_keys_of(n / kPanel) + offset + n % kPanel, dim, rows_, row_stride_);
-      store_row(rows_ + n % kLanes * row_stride_, dim, result.row(batch_, keys_.first + n, kv_head_), result.dtype);
+      result.put(batch_, keys_.first + n, kv_head_, rows_ + n % kLanes * row_stride_);
     }
   }
 
@@ -341,10 +238,10 @@ class KeyBlock {
   const Gradients& grads_;
   const Terms* terms_;
   const QueryState& state_;
-  const int64_t key_size_, value_size_;
+  const int64_t capacity_, key_size_, value_size_;
   const int row_stride_;
   const std::unique_ptr<KeyPanel[]> panels_;
-  const Buffer storage_, key_rows_, rows_, grids_, grad_scores_;
+  const Buffer storage_, key_strips_, rows_, grids_, grad_scores_;
   int64_t batch_ = 0, kv_head_ = 0;
   Range keys_;
   int count_ = 0;

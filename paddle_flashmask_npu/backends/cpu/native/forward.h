@@ -9,9 +9,6 @@
 #include "threads.h"
 #include "visibility.h"
 
-#ifndef FBLOCK
-#define FBLOCK 768
-#endif
 namespace flashmask {
 
 class Forward {
@@ -49,7 +46,8 @@ class Forward {
   struct Panels {
     std::unique_ptr<QueryPanel[]> list;
     Buffer storage;
-    Panels(const Call& call, int64_t count) : list(new QueryPanel[count]), storage(count * QueryPanel::storage_size(call)) {}
+    Panels(const Call& call, int64_t count)
+        : list(new QueryPanel[count]), storage(count * QueryPanel::storage_size(call)) {}
   };
 
   // A few queries on many keys would leave threads idle, so the keys are then cut into shares too.
@@ -63,7 +61,7 @@ class Forward {
   int64_t choose_block(const Mask& mask) const {
     if (shares_ > 1) return kPanel;
     const int64_t keys_per_row = mask.visible_pairs / (teams_.planes() * call_.queries);
-    const int64_t cached = FBLOCK * 256 / std::max<int64_t>(256, call_.dim + call_.value_dim);
+    const int64_t cached = largest_block(call_);
     const int64_t shared = call_.threads == 1 ? teams_.slots : teams_.count * teams_.slots / (4 * call_.threads);
     const int64_t useful = std::max<int64_t>(4 * keys_per_row * teams_.size, kKeyTile);
     return round_up(std::max<int64_t>(1, std::min({teams_.slots, cached, shared, useful})), kPanel);
@@ -71,7 +69,9 @@ class Forward {
 
   std::vector<Task> heaviest_first() const {
     const int64_t blocks = ceil_div(teams_.slots, block_);
-    const auto slots_of = [&](int64_t block) { return Range{block * block_, std::min((block + 1) * block_, teams_.slots)}; };
+    const auto slots_of = [&](int64_t block) {
+      return Range{block * block_, std::min((block + 1) * block_, teams_.slots)};
+    };
     std::vector<int64_t> pairs(teams_.planes() * blocks);
     for (int64_t n = 0; call_.threads > 1 && n < int64_t(pairs.size()); n += blocks) {
       const std::vector<int64_t> above = pairs_above_each_row(teams_.plane(n / blocks));

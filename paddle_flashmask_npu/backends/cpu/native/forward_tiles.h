@@ -7,10 +7,7 @@
 
 namespace flashmask {
 
-#ifndef KEYTILE
-#define KEYTILE 192
-#endif
-constexpr int kKeyTile = KEYTILE;
+constexpr int kKeyTile = 192;
 
 // Up to kKeyTile keys and values of one head, as float32 rows.
 class KeyTile {
@@ -41,7 +38,8 @@ class KeyTile {
   FLASHMASK_INLINE static void load_key(const Call& call, int64_t batch, int64_t index, int64_t kv_head, float* key,
                                         float* value, Poison poison) {
     const bool key_is_finite = load_row(call.key.row(batch, index, kv_head), call.key.dtype, call.dim, key);
-    if (load_row(call.value.row(batch, index, kv_head), call.value.dtype, call.value_dim, value) && key_is_finite) return;
+    if (load_row(call.value.row(batch, index, kv_head), call.value.dtype, call.value_dim, value) && key_is_finite)
+      return;
     clear(key, call.dim);
     clear(value, call.value_dim);
     poison(key);
@@ -90,16 +88,16 @@ class QueryPanel {
     const int first = int(grid.lines().first), count = grid.lines().size();
     float* const scores = scratch.scores;
     multiply<Layout::kByRows>(
-        {tile.key_rows + first * tile.key_stride, tile.key_stride, queries_, kPanel, scores, kPanel, int(call.dim)},
-        count, grid.vectors());
+        {tile.key_rows + first * tile.key_stride, tile.key_stride, queries_, scores, kPanel, int(call.dim)}, count,
+        grid.vectors());
     if (terms) grid.add_terms(*terms, scores);
     if (!whole) grid.hide_masked(scores);
     float fade[kPanel];
     for (int lane = 0; lane < slots.count; lane += kLanes) store(fade + lane, to_weights(scores, count, lane));
     if (terms && terms->dropout) grid.drop(*terms, scores);
-    multiply<Layout::kByColumns>({tile.value_rows + first * tile.value_stride, tile.value_stride, scores, kPanel, out_,
-                                  kPanel, count, true, fade},
-                                 int(call.value_dim), grid.vectors());
+    multiply<Layout::kByColumns>(
+        {tile.value_rows + first * tile.value_stride, tile.value_stride, scores, out_, kPanel, count, true, fade},
+        int(call.value_dim), grid.vectors());
   }
 
   // Takes in the same slots' softmax over other keys.
@@ -116,10 +114,11 @@ class QueryPanel {
   }
 
   void finish(const Call& call, int64_t batch, const PanelScratch& scratch) const {
+    const Result out(call.out, call.batch, call.value_dim);
     for (int n = 0; n < slots.count; ++n) {
       if (n % kLanes == 0) panel_to_rows(out_ + n, call.value_dim, scratch.rows, scratch.row_stride);
-      store_row(scratch.rows + n % kLanes * scratch.row_stride, call.value_dim,
-                call.out.row(batch, slots.row[n], slots.head[n]), call.out.dtype, total_[n] == 0 ? 0 : 1 / total_[n]);
+      out.put(batch, slots.row[n], slots.head[n], scratch.rows + n % kLanes * scratch.row_stride,
+              total_[n] == 0 ? 0 : 1 / total_[n]);
       call.lse[call.lse_index(batch, slots.row[n], slots.head[n])] = highest_[n] + std::log(total_[n]);
     }
   }

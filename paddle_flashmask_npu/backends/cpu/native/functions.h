@@ -27,9 +27,11 @@ FLASHMASK_INLINE Floats exponential(Floats x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // Adding it leaves a biased exponent in the low bits.
   const Floats shifted = x * kLog2e + kRounder;
   const Floats f = x * kLog2e - (shifted - kRounder);
-  // A minimax fit of 2^f on [-1/2, 1/2].
-  const Floats power = ((((1.3264727e-3f * f + 9.671513e-3f) * f + 5.5507336e-2f) * f + 0.24022242f) * f + 0.693147f) * f + 1;
-  return Floats(Ints(power * Floats(Words(shifted) << 23)) & ~(x < -87));
+  // A minimax fit of (2^f - 1) / f on [-1/2, 1/2], grouped to keep the chain of dependent steps short.
+  const Floats square = f * f, power = Floats(Words(shifted) << 23);
+  const Floats fit =
+      (0.24022242f * f + 0.693147f) + square * ((9.671513e-3f * f + 5.5507336e-2f) + 1.3264727e-3f * square);
+  return Floats(Ints(power + power * f * fit) & ~(x < -87));
 }
 
 FLASHMASK_INLINE Floats hyperbolic_tangent(Floats x) {

@@ -16,6 +16,7 @@ namespace {
 template <class Pass>
 int status_of(Pass pass) {
   try {
+    [[maybe_unused]] const VectorScope scope;
     pass();
     return 0;
   } catch (const std::bad_alloc&) {
@@ -29,7 +30,8 @@ FLASHMASK_EXPORT int flashmask_forward(const Call* call, const Mask* mask, const
   return status_of([&] { Forward(*call, *mask, terms).run(); });
 }
 
-FLASHMASK_EXPORT int flashmask_backward(const Call* call, const Gradients* grads, const Mask* mask, const Terms* terms) {
+FLASHMASK_EXPORT int flashmask_backward(const Call* call, const Gradients* grads, const Mask* mask,
+                                        const Terms* terms) {
   return status_of([&] { Backward(*call, *grads, *mask, terms).run(); });
 }
 

@@ -14,19 +14,18 @@ struct Product {
   const float* a;
   int64_t a_stride;
   const float* b;
-  int64_t b_stride;
   float* c;
   int64_t c_stride;
   int depth;
-  bool accumulate = false;       // C = A B, or C = C * fade + A B
+  bool accumulate = false;      // C = A B, or C = C * fade + A B
   const float* fade = nullptr;  // One factor for each column of C, or none.
 };
 
-template <Layout kLayout, int kRows, int kVectors>
+template <Layout kLayout, int kStride, int kRows, int kVectors>
 FLASHMASK_INLINE void multiply_tile(const Product& p, int first_row) {
   const int64_t row_step = kLayout == Layout::kByRows ? p.a_stride : 1;
   const int64_t depth_step = kLayout == Layout::kByRows ? 1 : p.a_stride;
-  const int64_t b_stride = p.b_stride, c_stride = p.c_stride;
+  const int64_t c_stride = p.c_stride;
   const float *a = p.a + first_row * row_step, *b = p.b;
   float* const c = p.c + first_row * c_stride;
 
@@ -36,7 +35,8 @@ FLASHMASK_INLINE void multiply_tile(const Product& p, int first_row) {
     FLASHMASK_UNROLL
     for (int v = 0; v < kVectors; ++v) sums[row][v] = Floats{};
   }
-  for (int left = p.depth; left > 0; --left, a += depth_step, b += b_stride) {
+#pragma GCC unroll 4
+  for (int left = p.depth; left > 0; --left, a += depth_step, b += kStride) {
     Floats line[kVectors];
     FLASHMASK_UNROLL
     for (int v = 0; v < kVectors; ++v) line[v] = load(b + v * kLanes);
@@ -63,27 +63,20 @@ FLASHMASK_INLINE void multiply_tile(const Product& p, int first_row) {
 }
 
 // Rows [row, rows) of C, in the tallest tiles that fit.
-template <Layout kLayout, int kVectors, int kRows = kTileRows[kVectors]>
+template <Layout kLayout, int kStride, int kVectors, int kRows = kTileRows[kVectors]>
 __attribute__((noinline)) void multiply_rows(const Product& product, int row, int rows) {
   const Product p = product;  // A copy that no store to C can change.
-  for (; row + kRows <= rows; row += kRows) multiply_tile<kLayout, kRows, kVectors>(p, row);
+  for (; row + kRows <= rows; row += kRows) multiply_tile<kLayout, kStride, kRows, kVectors>(p, row);
   if constexpr (kRows > 1) {
-    if (row < rows) multiply_rows<kLayout, kVectors, (kRows > 4 ? 4 : kRows - 1)>(product, row, rows);
+    if (row < rows) multiply_rows<kLayout, kStride, kVectors, (kRows > 4 ? 4 : kRows - 1)>(product, row, rows);
   }
 }
 
-// C is `rows` by `vectors`, and at most kMost vectors wide.
-template <Layout kLayout, int kMost = kPanelVectors>
+// C is `rows` by `vectors`, and at most kMost vectors wide. B's rows are kStride apart.
+template <Layout kLayout, int kStride = kPanel, int kMost = kPanelVectors>
 FLASHMASK_INLINE void multiply(const Product& product, int rows, int vectors) {
-  if (vectors == kMost) return multiply_rows<kLayout, kMost>(product, 0, rows);
-  if constexpr (kMost > 1) multiply<kLayout, kMost - 1>(product, rows, vectors);
-}
-
-// C has any width.
-inline void multiply_wide(Product product, int rows, int vectors) {
-  for (; vectors > 0; vectors -= kWideVectors, product.b += kWideVectors * kLanes, product.c += kWideVectors * kLanes) {
-    multiply<Layout::kByRows, kWideVectors>(product, rows, std::min(vectors, kWideVectors));
-  }
+  if (vectors == kMost) return multiply_rows<kLayout, kStride, kMost>(product, 0, rows);
+  if constexpr (kMost > 1) multiply<kLayout, kStride, kMost - 1>(product, rows, vectors);
 }
 
 }  // namespace flashmask

@@ -48,7 +48,8 @@ class Buffer {
 template <class Visit>
 FLASHMASK_INLINE auto with_dtype(Dtype dtype, Visit visit) {
   if (dtype == Dtype::kBFloat16) {
-    return visit(2, [](const char* at) { return load_bfloat16(at); }, [](char* at, Floats x) { store_bfloat16(at, x); });
+    return visit(
+        2, [](const char* at) { return load_bfloat16(at); }, [](char* at, Floats x) { store_bfloat16(at, x); });
   }
   if (dtype == Dtype::kFloat16) {
     return visit(2, [](const char* at) { return load_float16(at); }, [](char* at, Floats x) { store_float16(at, x); });
@@ -62,16 +63,17 @@ inline bool load_row(const char* from, Dtype dtype, int count, float* to, float 
     Ints strange{};
     const auto put = [&](int at, Floats x) {
       store(to + at, x);
-      strange |= Ints(x - x);
+      strange |= Ints(x * 0);
     };
     int at = 0;
+#pragma GCC unroll 4
     for (; at + kLanes <= count; at += kLanes) put(at, read(from + at * size) * scale);
     if (at < count) {
       alignas(kCacheLine) char tail[sizeof(Floats)] = {};
       std::memcpy(tail, from + at * size, (count - at) * size);
       put(at, read(tail) * scale);
     }
-    return !any(strange);
+    return !any(strange & INT32_MAX);
   });
 }
 
@@ -88,6 +90,30 @@ inline void store_row(const float* from, int count, char* to, Dtype dtype, float
   });
 }
 
+// Writes one of a pass's contiguous results.
+class Result {
+ public:
+  Result(const Tensor& tensor, int64_t batch, int64_t dim) : tensor_(tensor), dim_(int(dim)) {
+    const int64_t bytes = batch * tensor.batch_stride * tensor.element_size();
+    const bool whole_lines = (reinterpret_cast<intptr_t>(tensor.data) | dim * tensor.element_size()) % kCacheLine == 0;
+    streamed_ = whole_lines && bytes >= kLargerThanCaches;
+  }
+
+  void put(int64_t batch, int64_t token, int64_t head, const float* row, float scale = 1) const {
+    char* const to = tensor_.row(batch, token, head);
+    if (!streamed_) return store_row(row, dim_, to, tensor_.dtype, scale);
+    alignas(kCacheLine) char converted[kLargestDim * sizeof(float)];
+    store_row(row, dim_, converted, tensor_.dtype, scale);
+    stream_lines(to, converted, dim_ * tensor_.element_size());
+  }
+
+ private:
+  static constexpr int64_t kLargerThanCaches = 4 << 20, kLargestDim = 1024;
+  const Tensor& tensor_;
+  const int dim_;
+  bool streamed_;
+};
+
 inline void add_row(const float* from, int count, float* to, float scale) {
   int at = 0;
   for (; at + kLanes <= count; at += kLanes) store(to + at, load(to + at) + load(from + at) * scale);
@@ -98,9 +124,9 @@ inline void clear(float* data, int64_t count) { std::memset(data, 0, count * siz
 
 // A head's rows lie a page or more apart, where the hardware's own prefetcher doesn't follow.
 FLASHMASK_INLINE void prefetch_row(const Tensor& tensor, const char* row, int64_t count) {
-  for (int64_t at = 0; at < count * tensor.element_size(); at += kCacheLine) __builtin_prefetch(row + at);
+  for (int64_t at = 0; at < count * tensor.element_size(); at += kCacheLine) __builtin_prefetch(row + at, 0, 2);
 }
-constexpr int kRowsAhead = 4;
+constexpr int kRowsAhead = 8;
 
 // Between kLanes rows, `stride` apart, and one vector's width of a [dim][kPanel] panel.
 inline void rows_to_panel(const float* rows, int stride, int dim, float* panel) {
@@ -110,5 +136,10 @@ inline void panel_to_rows(const float* panel, int dim, float* rows, int stride) 
   for (int at = 0; at < dim; at += kLanes) transpose_square(panel + at * kPanel, kPanel, rows + at, stride);
 }
 constexpr int64_t panel_size(int64_t dim) { return round_up(dim, kLanes) * kPanel; }
+
+// The most slots or keys in a task. Its panels stream from the last cache level, and take a few megabytes.
+inline int64_t largest_block(const Call& call) {
+  return 1536 * 256 / std::max<int64_t>(256, call.dim + call.value_dim);
+}
 
 }  // namespace flashmask

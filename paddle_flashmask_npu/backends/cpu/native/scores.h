@@ -119,7 +119,8 @@ class Grid {
     }
     if (terms.slopes) {
       each_vector([&](int line, int lane, int at) {
-        Floats distance = magnitude(to_floats(of_slots(slots_.diagonal, line, lane) - of_keys(keys_.column, line, lane)));
+        Floats distance =
+            magnitude(to_floats(of_slots(slots_.diagonal, line, lane) - of_keys(keys_.column, line, lane)));
         if (terms.alibi_sqrt) distance = root(distance);
         store(scores + at, load(scores + at) - of_slots(slots_.slope, line, lane) * distance);
       });

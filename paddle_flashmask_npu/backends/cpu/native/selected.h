@@ -14,7 +14,8 @@ void each_selected(const Call& call, const Selection& selection, int64_t row, in
   const int32_t* const blocks = selection.blocks + (row * call.kv_heads + kv_head) * selection.count;
   for (int64_t n = 0; n < selection.count; ++n) {
     const int64_t first = allowed.first + blocks[n] * selection.block_size;
-    if (blocks[n] >= 0 && first < allowed.last) visit(Range{first, std::min(first + selection.block_size, allowed.last)});
+    if (blocks[n] >= 0 && first < allowed.last)
+      visit(Range{first, std::min(first + selection.block_size, allowed.last)});
   }
 }
 
@@ -79,11 +80,13 @@ class SelectedBackward {
   SelectedBackward(const Call& call, const Gradients& grads, const Selection& selection)
       : call_(call), grads_(grads), selection_(selection), state_(call, grads) {
     for (int64_t kv_head = 0; kv_head < call.kv_heads; ++kv_head) list_tasks(kv_head);
-    std::stable_sort(tasks_.begin(), tasks_.end(), [](const Task& a, const Task& b) { return a.keys.first < b.keys.first; });
+    std::stable_sort(tasks_.begin(), tasks_.end(),
+                     [](const Task& a, const Task& b) { return a.keys.first < b.keys.first; });
   }
 
   void run() const {
-    for (const Tensor& result : {grads_.key, grads_.value}) std::memset(result.data, 0, result.batch_stride * result.element_size());
+    for (const Tensor& result : {grads_.key, grads_.value})
+      std::memset(result.data, 0, result.batch_stride * result.element_size());
     Turns turns(tasks_.size(), call_.kv_heads, [&](int64_t number) {
       const Task& task = tasks_[number];
       return Turns::Span{task.kv_head, position(task, 0), position(task, slots_in(task) - 1) + 1};
@@ -125,7 +128,8 @@ class SelectedBackward {
     std::partial_sum(cursor.begin(), cursor.end(), cursor.begin());
     for (int64_t key = 0; key < call_.keys; ++key) {
       for (int64_t first = key; first < last_key[key]; first += kMostKeys) {
-        tasks_.push_back({kv_head, {first, std::min(first + kMostKeys, last_key[key])}, {cursor[key], cursor[key + 1]}});
+        tasks_.push_back(
+            {kv_head, {first, std::min(first + kMostKeys, last_key[key])}, {cursor[key], cursor[key + 1]}});
       }
     }
     choosers_.resize(cursor.back());

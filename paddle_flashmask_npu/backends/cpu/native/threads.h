@@ -23,7 +23,7 @@ void share_tasks(const Call& call, int64_t tasks, MakeWorker make_worker) {
   std::mutex failure_lock;
   const auto work = [&] {
     try {
-      [[maybe_unused]] const FlushDenormals flush;
+      [[maybe_unused]] const VectorScope scope;
       auto worker = make_worker();
       for (int64_t task; !call.interrupted() && (task = next++) < tasks;) worker(task);
     } catch (...) {

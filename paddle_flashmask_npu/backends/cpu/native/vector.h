@@ -16,17 +16,17 @@
 namespace flashmask {
 
 // kTileRows[n] is the height of a register tile that is n vectors wide. A panel is kPanelVectors wide, and a
-// product along the head dim is cut into pieces of kWideVectors.
+// product along the head dim is cut into strips of kStripVectors.
 #if defined(FLASHMASK_AVX512)
-constexpr int kLanes = 16, kPanelVectors = 3, kWideVectors = 4, kTileRows[] = {0, 8, 8, 8, 6};
+constexpr int kLanes = 16, kPanelVectors = 3, kStripVectors = 4, kTileRows[] = {0, 8, 8, 8, 6};
 #elif defined(FLASHMASK_AVX2)
-constexpr int kLanes = 8, kPanelVectors = 3, kWideVectors = 2, kTileRows[] = {0, 8, 6, 4};
+constexpr int kLanes = 8, kPanelVectors = 3, kStripVectors = 2, kTileRows[] = {0, 8, 6, 4};
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kPanelVectors = 4, kWideVectors = 4, kTileRows[] = {0, 8, 8, 6, 4};
+constexpr int kLanes = 4, kPanelVectors = 4, kStripVectors = 4, kTileRows[] = {0, 8, 8, 6, 4};
 #else
-constexpr int kLanes = 4, kPanelVectors = 2, kWideVectors = 2, kTileRows[] = {0, 8, 4};
+constexpr int kLanes = 4, kPanelVectors = 2, kStripVectors = 2, kTileRows[] = {0, 8, 4};
 #endif
-constexpr int kPanel = kLanes * kPanelVectors;
+constexpr int kPanel = kLanes * kPanelVectors, kStrip = kLanes * kStripVectors;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -165,14 +165,25 @@ FLASHMASK_INLINE void transpose_square(const float* from, int64_t from_stride, f
   for (int row = 0; row < kLanes; ++row) store(to + row * to_stride, rows[row]);
 }
 
-// While it lives, this thread treats denormal numbers as zero. Faint weights would cost x86 a trap each.
-class FlushDenormals {
+// Writes whole cache lines without first reading them, and without keeping them.
+FLASHMASK_INLINE void stream_lines(char* to, const char* from, int bytes) {
+#if defined(FLASHMASK_AVX512) || defined(FLASHMASK_AVX2)
+  for (int at = 0; at < bytes; at += 32)
+    _mm256_stream_ps(reinterpret_cast<float*>(to + at), load_as<__m256>(from + at));
+#else
+  std::memcpy(to, from, bytes);
+#endif
+}
+
+// While it lives, this thread treats denormal numbers as zero: faint weights would cost x86 a trap each.
+// Its end makes streamed lines visible to other threads.
+class VectorScope {
 #if defined(__x86_64__)
   const unsigned saved_ = __builtin_ia32_stmxcsr();
 
  public:
-  FlushDenormals() { __builtin_ia32_ldmxcsr(saved_ | 0x8040); }
-  ~FlushDenormals() { __builtin_ia32_ldmxcsr(saved_); }
+  VectorScope() { __builtin_ia32_ldmxcsr(saved_ | 0x8040); }
+  ~VectorScope() { __builtin_ia32_ldmxcsr(saved_), __builtin_ia32_sfence(); }
 #endif
 };
 

@@ -100,7 +100,8 @@ class ReachTree {
     const int64_t tiles = ceil_div(plane.keys, tile);
     while (leaves_ < tiles) leaves_ *= 2;
     nodes_.resize(2 * leaves_);
-    for (int64_t n = 0; n < tiles; ++n) nodes_[leaves_ + n] = Reach(plane, {n * tile, std::min((n + 1) * tile, plane.keys)});
+    for (int64_t n = 0; n < tiles; ++n)
+      nodes_[leaves_ + n] = Reach(plane, {n * tile, std::min((n + 1) * tile, plane.keys)});
     for (int64_t n = leaves_ - 1; n > 0; --n) (nodes_[n] = nodes_[2 * n]) |= nodes_[2 * n + 1];
   }
 
