@@ -15,10 +15,8 @@ from paddle import Tensor
 
 from ..masks import FlashMask
 from ..masks.positions import Positions
+from ..masks.tiles import BLOCK as BLOCK
 from .dropout import Dropout
-
-BLOCK = 128
-"""The side of a block in a block mask."""
 
 
 class Scores(NamedTuple):

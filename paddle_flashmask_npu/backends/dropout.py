@@ -13,7 +13,10 @@ import hashlib
 import struct
 from typing import NamedTuple
 
+import paddle
 from paddle import Tensor
+
+from ..tensors import full
 
 _WORD = 2**32
 
@@ -36,13 +39,18 @@ class Dropout(NamedTuple):
     def kept(self, batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
         """The pattern, as booleans, for int64 tensors of positions that broadcast against each other."""
         row_key, column_key = self.keys
-        row_code = _mix(_mix(_mix(batch + row_key) + head) + row)
-        return _mix(row_code + _mix(column + column_key)) // 256 >= self.threshold
+        row_code = _mix(_mix(_mix(batch + _constant(row_key, batch)) + head) + row)
+        return _mix(row_code + _mix(column + _constant(column_key, column))) // 256 >= self.threshold
 
 
 def _mix(x: Tensor) -> Tensor:
     """A 32-bit integer hash, with constants from Chris Wellons's hash prospector. They fit int64 products."""
     x = x % _WORD
-    x = (x ^ (x // 2**16)) * 0x21F0AAAD % _WORD
-    x = (x ^ (x // 2**15)) * 0x735A2D97 % _WORD
+    x = (x ^ (x // 2**16)) * _constant(0x21F0AAAD, x) % _WORD
+    x = (x ^ (x // 2**15)) * _constant(0x735A2D97, x) % _WORD
     return x ^ (x // 2**15)
+
+
+def _constant(value: int, beside: Tensor) -> Tensor:
+    """On an NPU, Paddle adds or multiplies by a Python number in float32."""
+    return full([1], value, paddle.int64, beside.place)

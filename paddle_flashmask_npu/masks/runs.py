@@ -5,6 +5,7 @@ its unused runs come last, as ``(0, 0)``. Equal masks then have equal arrays.
 """
 
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ def _prepend(start: Ints, end: Ints, kept: list[Run]) -> list[Run]:
     first_start, first_end = kept[0]
     pushes = present & (first_start != end)
     runs = [(np.where(present, start, first_start), np.where(pushes, end, first_end))]
-    for (start_before, end_before), (own_start, own_end) in zip(kept[:-1], kept[1:], strict=True):
+    for (start_before, end_before), (own_start, own_end) in pairwise(kept):
         runs.append((np.where(pushes, start_before, own_start), np.where(pushes, end_before, own_end)))
     last_start, last_end = kept[-1]
     if (pushes & (last_end > 0)).any():

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 from .runs import Ints
 from .value import FlashMask
 
+BLOCK = 128
+"""The side of a block in a block mask."""
+
 
 class Tiles(NamedTuple):
     """Live tiles, ordered by batch row, head, column and row. Each field has one entry for each tile."""
