@@ -9,6 +9,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the Paddle device that tests run on: cpu, npu or gpu")
+    parser.addoption("--kernel-program", help="run the cpu kernel in this program; see tools/check-kernel")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,3 +19,12 @@ def device(request):
     name = request.config.getoption("--device")
     paddle.set_device(name)
     return name
+
+
+@pytest.fixture(autouse=True)
+def kernel_program(request, monkeypatch):
+    command = request.config.getoption("--kernel-program")
+    if command:
+        from .backends.cpu.replay import Replay
+
+        Replay(command).install(monkeypatch)

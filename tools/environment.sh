@@ -1,5 +1,7 @@
 # Sourced by the scripts in this folder.
 
+# Without bytecode, every process would compile Paddle's thousands of modules again.
+unset PYTHONDONTWRITEBYTECODE
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 # environment NAME PIP_ARGUMENTS...

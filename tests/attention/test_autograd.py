@@ -1,0 +1,114 @@
+"""Attention among Paddle's other machinery: autograd, recompute, mixed precision and seeds."""
+
+import itertools
+
+import numpy as np
+import paddle
+import pytest
+from paddle.distributed.fleet.utils import recompute
+
+import paddle_flashmask_npu as fm
+
+from .. import reference
+from ..harness import check_attention, normal, random_inputs, to_numpy
+
+CAUSAL = reference.window(20, 20, None, 0)
+
+
+@pytest.mark.parametrize("wanted", [*itertools.combinations(range(5), 1), (0, 2), (1, 3, 4), ()])
+def test_only_some_inputs_need_gradients(wanted, backend):
+    rng = np.random.default_rng(0)
+    *inputs, bias, sink = tensors = [*random_inputs(rng, 20), normal(rng, (20, 20)), normal(rng, (2,))]
+    for number, tensor in enumerate(tensors):
+        tensor.stop_gradient = number not in wanted
+    check_attention(inputs, CAUSAL, causal=True, bias=bias, sink=sink, backend=backend)
+
+
+def test_one_tensor_as_query_key_and_value(backend):
+    x = normal(np.random.default_rng(1), (1, 20, 2, 8))
+    fm.flashmask_attention(x, x, x, causal=True, backend=backend).sum().backward()
+    expected = reference.attention(*[to_numpy(x)] * 3, CAUSAL, np.ones(x.shape))
+    reference.assert_close(to_numpy(x.grad), sum(expected.grads.values()), "float32")
+
+
+def test_no_grad_records_nothing(backend):
+    inputs = random_inputs(np.random.default_rng(2), 20)
+    with paddle.no_grad():
+        out = fm.flashmask_attention(*inputs, backend=backend)
+    assert out.stop_gradient
+    np.testing.assert_array_equal(out.numpy(), fm.flashmask_attention(*inputs, backend=backend).numpy())
+
+
+def test_a_loss_may_use_the_lse_as_a_constant(backend):
+    inputs = random_inputs(np.random.default_rng(3), 20)
+    out, lse = fm.flashmask_attention(*inputs, causal=True, return_softmax_lse=True, backend=backend)
+    (out.sum() + lse.sum()).backward()
+    expected = reference.attention(*map(to_numpy, inputs), CAUSAL, np.ones(out.shape))
+    reference.assert_close(to_numpy(inputs[0].grad), expected.grads["query"], "float32")
+
+
+def test_an_output_changed_in_place_is_an_error(backend):
+    out = fm.flashmask_attention(*random_inputs(np.random.default_rng(4), 5), backend=backend)
+    with pytest.raises(Exception, match="changed in place"):
+        out.scale_(2).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*(amp_guard|For float16|For bfloat16)")
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_auto_cast(level, dtype, backend, device):
+    inputs = random_inputs(np.random.default_rng(5), 20)
+    with paddle.amp.auto_cast(level=level, dtype=dtype):
+        out = fm.flashmask_attention(*inputs, causal=True, alibi_slopes=[0.5, 0.1], backend=backend)
+        grads = paddle.grad([out], inputs, [paddle.ones_like(out)])
+    computed_in = "float32" if device == "cpu" else dtype  # Paddle turns auto_cast off on the CPU.
+    assert (out.dtype, grads[0].dtype) == (getattr(paddle, computed_in), paddle.float32)
+    rounded = [to_numpy(x.astype(computed_in)) for x in inputs]
+    expected = reference.attention(*rounded, CAUSAL, np.ones(out.shape), slopes=[0.5, 0.1])
+    for actual, wanted in zip((out, *grads), (expected.out, *expected.grads.values()), strict=True):
+        reference.assert_close(to_numpy(actual), wanted, computed_in)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recompute_draws_the_same_dropout(reentrant, backend):
+    def layer(*inputs):
+        return fm.flashmask_attention(*inputs, causal=True, dropout=0.4, backend=backend) ** 2
+
+    def gradients(run):
+        paddle.seed(11)
+        inputs = random_inputs(np.random.default_rng(6), 20)
+        (run(*inputs) + run(*inputs[::-1])).sum().backward()
+        return np.stack([x.grad.numpy() for x in inputs])
+
+    again = gradients(lambda *inputs: recompute(layer, *inputs, use_reentrant=reentrant))
+    np.testing.assert_allclose(again, gradients(layer), rtol=1e-5, atol=1e-5)
+
+
+def test_what_controls_dropout(backend):
+    inputs = random_inputs(np.random.default_rng(7), 20)
+
+    def run(**options):
+        out, seed = fm.flashmask_attention(*inputs, dropout=0.5, return_seed_offset=True, backend=backend, **options)
+        return out.numpy().tobytes(), seed
+
+    paddle.seed(3)
+    (first, seed), (second, _) = run(), run()
+    paddle.seed(3)
+    assert run()[0] == first != second
+    assert run(fixed_seed_offset=seed)[0] == first != run(fixed_seed_offset=(int(seed[0]), 4))[0]
+    assert run(training=False)[0] == fm.flashmask_attention(*inputs, backend=backend).numpy().tobytes()
+
+    named = paddle.base.core.set_random_seed_generator(f"attention on {backend}", 5)
+    first = run(rng_name=f"attention on {backend}")[0]
+    named.manual_seed(5)
+    assert run(rng_name=f"attention on {backend}")[0] == first != run(rng_name=f"attention on {backend}")[0]
+
+
+def test_the_dropout_pattern_has_the_right_rate_and_no_correlation():
+    kept = reference.dropout_factors(0.25, 1, 0, 4, 4, 256, 256) > 0
+    other_offset = reference.dropout_factors(0.25, 1, 1, 4, 4, 256, 256) > 0
+    assert kept.mean() == pytest.approx(0.75, abs=0.002)
+    for neighbour in (*(np.roll(kept, 1, axis) for axis in range(4)), kept.swapaxes(2, 3)[:, ::-1], other_offset):
+        assert abs(np.corrcoef(kept.ravel(), neighbour.ravel())[0, 1]) < 0.005
+    for axis in (2, 3):
+        assert kept.mean(axis).std() == pytest.approx((0.75 * 0.25 / 256) ** 0.5, rel=0.05)
