@@ -15,8 +15,8 @@ from .launches import variants
 
 # What one block may ask for. An A100 has more, but sm_86 and sm_89 get the same tiles.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
-PLAIN_SPILL_BYTES = 128
-"""A few registers set aside around the loops. Calls with every term, or dims that rule out wide loads, spill more."""
+PLAIN_SPILL_BYTES, SPILL_BYTES = 128, 2048
+"""A few registers set aside around the loops; more for calls with every term, or dims that rule out wide loads."""
 _PTX_TYPES = {"i32": "u32", "fp32": "f32"}
 
 
@@ -32,7 +32,7 @@ def report(launch, capability):
     needs_more = metadata.global_scratch_size or metadata.profile_scratch_size or metadata.num_ctas > 1
     faults = {
         "too much shared memory": metadata.shared > SHARED_BYTES[capability],
-        "too many spills": plain and spilled > PLAIN_SPILL_BYTES,
+        "too many spills": spilled > (PLAIN_SPILL_BYTES if plain else SPILL_BYTES),
         "loads are not pipelined": plain and "cp.async" not in ptx,
         "matrix instructions were serialized": plain and "serialized" in log,
         "the launcher passes other arguments": passed != taken,

@@ -55,7 +55,12 @@ def compile_launch(launch: Launch, capability: int) -> Any:
     return triton.compile(
         ASTSource(launch.kernel, signature, launch.constants, hints),
         target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": launch.size.warps, "num_stages": launch.size.stages, "enable_fp_fusion": True},
+        options={
+            "num_warps": launch.size.warps,
+            "num_stages": launch.size.stages,
+            "enable_fp_fusion": True,
+            "maxnreg": 255,  # Without a figure, ptxas may give a crowded kernel 32 registers and spill all the rest.
+        },
     )
 
 
