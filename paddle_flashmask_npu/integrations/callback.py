@@ -1,6 +1,7 @@
 """What the two trainers' callbacks have in common."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +69,7 @@ class Callback:
         self._cache_interval = 0 if cache_interval is None else integer("cache_interval", cache_interval)
         self._totals, self._clock, self._epoch = _Totals(), time.perf_counter(), 0
         self._batch: Any = None
+        self._gradient_hooks: list[Any] = []
 
     def __getattr__(self, name: str) -> Any:
         # In place of a TrainerCallback base class, so that this module imports without either trainer.
@@ -113,6 +115,13 @@ class Callback:
         for hook in hooks:
             hook.sharding = Sharding(cp, self._kv_cache, self._cache_interval)
         args.split_inputs_sequence_dim = False  # The Trainer's own split knows nothing of masks.
+        # Paddle's fused all-reduce scrambles a strided gradient, which a weight used through .t() gets.
+        trained = (parameter for parameter in model.parameters() if not parameter.stop_gradient)
+        self._gradient_hooks += [parameter.register_hook(lambda grad: grad.contiguous()) for parameter in trained]
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        while self._gradient_hooks:
+            self._gradient_hooks.pop().remove()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, *, train_dataloader: Any, **_: Any) -> None:
         # PaddleFormers does this only for its own samplers.
@@ -124,7 +133,7 @@ class Callback:
     def on_load_data_end(self, args: Any, state: Any, control: Any, *, inputs: Any, **_: Any) -> None:
         if self._batch is not None:  # A resumed run skipped the last one.
             self._restart_clock()
-        self._batch = dict(inputs)
+        self._batch = dict(inputs) if isinstance(inputs, Mapping) else {}
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         inputs, self._batch = self._batch or {}, None

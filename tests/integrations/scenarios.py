@@ -1,22 +1,25 @@
-"""Training runs that must give the same results on one rank and on two. As a program, it is one of the two ranks."""
+"""Training runs that must give the same results on one rank and on two."""
 
-import pickle
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils.sequence_parallel_utils import GatherOp
 
+import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.parallel import ContextParallel
 
 from .trainers import (
+    INDICES,
     IS_NLP,
     Samples,
+    decoder_of,
     documents,
     enabled_model,
     hooks,
     make_trainer,
+    packed,
     pad,
     tiny_model,
     train,
@@ -111,7 +114,52 @@ def context_parallel(folder):
     return results
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    results = context_parallel(folder)
-    (folder / f"{paddle.distributed.get_rank()}.pickle").write_bytes(pickle.dumps(results))
+def run_on_replicas(folder, **parallelism):
+    """Two ranks with a batch each, or one rank that accumulates both."""
+    ranks, model = paddle.distributed.get_world_size(), enabled_model()
+    args = training_arguments(folder, gradient_accumulation_steps=2 // ranks, **parallelism)
+    lengths = [len(sample["input_ids"]) for sample in SAMPLES]
+    sampler = fm.PackedBatchSampler(lengths, 40, num_replicas=args.dataset_world_size, rank=args.dataset_rank)
+    losses = train(model, args, SAMPLES, callback=hooks.FlashMaskCallback(), sampler=sampler).losses
+    return {"losses": losses} | {key: parameter.numpy() for key, parameter in model.named_parameters()}
+
+
+TENSOR_SCENARIOS = (
+    {"slopes": ("llama-alibi", {}), "dropout": ("qwen2", {"attention_dropout": 0.3})}
+    if IS_NLP
+    else {"window": ("gemma3", {}), "dropout": ("llama", {"attention_dropout": 0.3})}
+)
+
+
+def run_decoder(name, sequence_parallel=False):
+    """A decoder's output and its input's gradient. Paddle's vocabulary-parallel layers have no kernels here."""
+    model_name, settings = TENSOR_SCENARIOS[name]
+    model, ranks, rank = (
+        tiny_model(model_name, **settings),
+        paddle.distributed.get_world_size(),
+        paddle.distributed.get_rank(),
+    )
+    if ranks > 1:
+        degree, length = (
+            ("tensor_parallel_degree", "seq_length")
+            if IS_NLP
+            else ("tensor_model_parallel_size", "max_sequence_length")
+        )
+        split = {degree: ranks, "tensor_parallel_rank": rank, "sequence_parallel": sequence_parallel, length: 48}
+        whole, model = model.state_dict(), tiny_model(model_name, **settings, **split)
+        for key, parameter in model.state_dict().items():
+            axis = np.argmax(np.array(parameter.shape) != whole[key].shape)
+            parts = np.split(whole[key].numpy(), whole[key].shape[axis] // parameter.shape[axis], axis)
+            parameter.set_value(parts[rank % len(parts)])
+    hooks.enable(model, backend="portable" if settings else None)  # Ascend's operator has its own dropout pattern.
+    batch = packed(SAMPLES[:4], pad_to_multiple_of=48)
+    embeddings, weights = map(paddle.to_tensor, np.random.default_rng(0).normal(size=(2, 1, 48, 32)).astype("float32"))
+    embeddings.stop_gradient = False
+    paddle.seed(0)
+    out = decoder_of(model)(
+        inputs_embeds=embeddings * 1.0, position_ids=batch["position_ids"], **{INDICES: batch[INDICES]}
+    )[0]
+    if sequence_parallel:
+        out = GatherOp.apply(out).unsqueeze(0)
+    (out * weights).sum().backward()
+    return {"out": out.numpy(), "gradient": embeddings.grad.numpy()}

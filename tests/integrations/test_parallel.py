@@ -1,22 +1,35 @@
-"""The library's real Trainer on two gloo ranks, against the same run on one."""
+"""The library's real Trainer on two ranks, against the same run on one."""
 
 import pickle
+import sys
 
 import numpy as np
 import pytest
 
-from ..parallel.launch import launch
+from ..parallel.launch import ROOT, launch
 from . import scenarios
 from .trainers import assert_close
 
 pytestmark = pytest.mark.slow
 
 
+ON_THE_DOUBLE = {"prefix": [sys.executable, ROOT / "tools" / "fake-ascend"], "env": {"PADDLE_DISTRI_BACKEND": "xccl"}}
+
+
+def results_of(job, count, folder, **options):
+    launch(count, ["-m", f"{__package__}.rank", job, folder], timeout=900, **options)
+    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(count)]
+
+
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    launch(2, ["-m", scenarios.__name__, folder], timeout=400)
-    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(2)]
+    return results_of("on_gloo", 2, tmp_path_factory.mktemp("gloo"))
+
+
+@pytest.fixture(scope="module")
+def ascend_ranks(tmp_path_factory):
+    """Gloo lacks the collectives of tensor and sequence parallelism, and the double has them."""
+    return results_of("tensor_parallel", 2, tmp_path_factory.mktemp("ascend"), **ON_THE_DOUBLE)
 
 
 @pytest.mark.parametrize("name", scenarios.CONTEXT_SCENARIOS)
@@ -36,3 +49,27 @@ def test_context_parallel_training_follows_one_rank(name, ranks, tmp_path):
 def test_the_cache_options_reach_each_layer(ranks):
     calls = ranks[0]["accumulation, recompute and cache_interval"]["calls"]
     assert calls == [(layer, "full", 1) for layer in (0, 1, 2, 2, 1, 0)] * 4
+
+
+@pytest.mark.parametrize("kind", ["data", "sharding"])
+def test_replicas_follow_one_rank(kind, ranks, tmp_path):
+    expected = scenarios.run_on_replicas(tmp_path)
+    assert len(expected["losses"]) == 2
+    for rank in ranks:
+        assert_close(rank[kind], expected)
+
+
+def test_training_on_the_ascend_double_follows_the_cpu(tmp_path):
+    (result,), expected = results_of("on_ascend", 1, tmp_path, **ON_THE_DOUBLE), scenarios.run("plain", tmp_path)
+    assert any("Grad" in operator for operator in result["operators"])
+    assert_close(result["losses"], expected["losses"])
+    assert_close(result["gradients"][-1], expected["gradients"][-1])
+    assert_close(result["eval_loss"], expected["eval_loss"])
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.parametrize("name", scenarios.TENSOR_SCENARIOS)
+def test_tensor_parallel_ranks_take_their_own_heads(name, sequence_parallel, ascend_ranks):
+    expected = scenarios.run_decoder(name)
+    for rank in ascend_ranks:
+        assert_close(rank[name, sequence_parallel], expected)

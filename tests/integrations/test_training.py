@@ -1,12 +1,15 @@
 """The library's real Trainer, on one rank."""
 
 import numpy as np
+import paddle
 import pytest
 
 import paddle_flashmask_npu as fm
 
+from ..pages import python_blocks
 from .trainers import (
     IS_NLP,
+    NAME,
     Samples,
     assert_close,
     documents,
@@ -59,7 +62,8 @@ def test_a_resumed_run_sees_the_same_batches(tmp_path):
         sampler = fm.PackedBatchSampler(LENGTHS, 48, seed=1)
         assert len(sampler) == 6
         trainer = make_trainer(enabled_model(), args, SAMPLES, callback=hooks.FlashMaskCallback(), sampler=sampler)
-        trainer.train(checkpoint)
+        with paddle.utils.unique_name.guard():  # The optimizer's state gets the names of a new process.
+            trainer.train(checkpoint)
         return trainer.recorder
 
     whole, resumed = run(), run(str(tmp_path / "checkpoint-4"))
@@ -68,3 +72,17 @@ def test_a_resumed_run_sees_the_same_batches(tmp_path):
     assert resumed.batches == whole.batches[8:]
     assert_close(resumed.losses, whole.losses[4:])
     assert [log["mask_sparsity"] for log in resumed.logs[:-1]] == [log["mask_sparsity"] for log in whole.logs[4:-1]]
+
+
+def test_the_examples_in_the_docs(tmp_path):
+    def setting():
+        return {"model": tiny_model(), "args": training_arguments(tmp_path), "dataset": Samples(SAMPLES)}
+
+    three_lines, sampler = (code.replace("paddlenlp", NAME) for _, code in python_blocks("docs/trainers.md"))
+    names = setting()
+    exec(three_lines, names)
+    assert names["trainer"].state.global_step == 8
+    exec(sampler, names)
+    names |= setting()
+    exec(three_lines.replace("= Trainer(", "= PackedTrainer("), names)
+    assert names["trainer"].state.global_step == 1

@@ -212,8 +212,8 @@ def training_arguments(folder, **settings):
         "amp_master_grad": False,
     }
     if not IS_NLP:
-        # Its other formats, and its clipping among several ranks, need mixed precision.
-        defaults |= {"save_checkpoint_format": None, "load_checkpoint_format": None, "max_grad_norm": 0}
+        defaults |= {"save_checkpoint_format": None, "load_checkpoint_format": None, "save_to_hf": False}
+        defaults["max_grad_norm"] = 0  # Its clipping among several ranks needs mixed precision.
     return library.TrainingArguments(**defaults | settings)
 
 

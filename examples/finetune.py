@@ -1,0 +1,159 @@
+"""Fine-tune a language model on packed rows, with PaddleNLP's or PaddleFormers' Trainer.
+
+    python examples/finetune.py data.jsonl --trainer paddlenlp
+    python -m paddle.distributed.launch --nproc_per_node 2 examples/finetune.py data.jsonl --context-parallel 2
+
+Each line of the file is {"text": ...}, which is trained on whole, or {"prompt": ..., "response": ...} or
+{"messages": [{"role": ..., "content": ...}, ...]}, of which only the last reply is.
+"""
+
+import argparse
+import json
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import paddle
+from huggingface_hub import snapshot_download
+from jinja2.sandbox import SandboxedEnvironment
+from tokenizers import Tokenizer
+
+import paddle_flashmask_npu as fm
+from paddle_flashmask_npu import integrations
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRAINERS = ("paddlenlp", "paddleformers")
+
+
+def parse_arguments(argv):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    installed = next(filter(find_spec, TRAINERS), None)
+    parser.add_argument("data", type=Path, help="a JSONL file")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name, or a folder in that format")
+    parser.add_argument("--trainer", choices=TRAINERS, default=installed, required=installed is None)
+    parser.add_argument("--output", default="finetuned", help="the folder to save the model in")
+    parser.add_argument("--tokens", type=int, default=2048, help="the length of a packed row")
+    parser.add_argument("--too-long", choices=("error", "split", "truncate"), default="error")
+    parser.add_argument("--epochs", type=float, default=1)
+    parser.add_argument("--steps", type=int, default=-1, help="stop after this many steps")
+    parser.add_argument("--learning-rate", type=float, default=5e-5)
+    parser.add_argument("--context-parallel", type=int, default=1, help="how many ranks share each row")
+    return parser.parse_args(argv)
+
+
+def model_folder(name):
+    """Download it ourselves, as the trainers' loaders look for a name on other hubs."""
+    if Path(name).is_dir():
+        return Path(name)
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"]))
+
+
+def load_model(trainer, folder):
+    options = {"convert_from_torch": True} if trainer == "paddlenlp" else {"fuse_rms_norm": False}
+    auto_model = import_module(f"{trainer}.transformers").AutoModelForCausalLM
+    return auto_model.from_pretrained(str(folder), dtype="float32", **options)
+
+
+class JsonLines(paddle.io.Dataset):
+    """The file's lines as samples for FlashMaskCollator."""
+
+    def __init__(self, path, folder):
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        settings = json.loads((folder / "tokenizer_config.json").read_text(encoding="utf-8"))
+        self.special_tokens = {
+            name: token["content"] if isinstance(token, dict) else token or ""
+            for name in ("bos_token", "eos_token")
+            for token in [settings.get(name)]
+        }
+        separate = folder / "chat_template.jinja"
+        template = separate.read_text(encoding="utf-8") if separate.exists() else settings.get("chat_template")
+        self.template = template and SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(template)
+        self.samples = []
+        for number, line in enumerate(path.read_text(encoding="utf-8").split("\n"), 1):
+            try:
+                self.samples += [self.read(json.loads(line))] if line.strip() else []
+            except (KeyError, TypeError, ValueError) as error:
+                raise SystemExit(f"{path}:{number} needs text, messages, or prompt and response: {error!r}") from None
+
+    def read(self, record):
+        if "text" in record:
+            return {"input_ids": self.tokenizer.encode(record["text"] + self.special_tokens["eos_token"]).ids}
+        messages = record.get("messages") or [
+            {"role": "user", "content": record["prompt"]},
+            {"role": "assistant", "content": record["response"]},
+        ]
+        prompt_length = len(self.chat_ids(messages[:-1], add_generation_prompt=True))
+        return {"input_ids": self.chat_ids(messages, add_generation_prompt=False), "prompt_length": prompt_length}
+
+    def chat_ids(self, messages, add_generation_prompt):
+        if not self.template:
+            raise ValueError("this model has no chat template, so it takes only text")
+        text = self.template.render(
+            messages=messages, add_generation_prompt=add_generation_prompt, **self.special_tokens
+        )
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, number):
+        return self.samples[number]
+
+
+def training_arguments(library, options):
+    if options.trainer == "paddlenlp":
+        own = {"context_parallel_degree": options.context_parallel}
+    else:
+        own = {"sep_parallel_size": options.context_parallel, "save_checkpoint_format": None}
+        if options.context_parallel > 1:
+            own["max_grad_norm"] = 0  # Across such ranks, PaddleFormers can clip only in mixed precision.
+    return library.TrainingArguments(
+        output_dir=options.output,
+        device=paddle.get_device().partition(":")[0],
+        num_train_epochs=options.epochs,
+        max_steps=options.steps,
+        learning_rate=options.learning_rate,
+        per_device_train_batch_size=1,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        amp_master_grad=False,
+        **own,
+    )
+
+
+def main(argv=None):
+    options = parse_arguments(argv)
+    library, flashmask = import_module(f"{options.trainer}.trainer"), getattr(integrations, options.trainer)
+    args, folder = training_arguments(library, options), model_folder(options.model)
+    dataset = JsonLines(options.data, folder)
+    sampler = fm.PackedBatchSampler(
+        [len(sample["input_ids"]) for sample in dataset.samples],
+        options.tokens,
+        num_replicas=args.dataset_world_size,
+        rank=args.dataset_rank,
+        too_long=options.too_long,
+    )
+
+    class PackedTrainer(library.Trainer):
+        def _get_train_sampler(self):
+            return sampler
+
+    model = load_model(options.trainer, folder)
+    flashmask.enable(model)
+    trainer = PackedTrainer(
+        model=model,
+        args=args,
+        train_dataset=sampler.cut(dataset),
+        data_collator=fm.FlashMaskCollator(options.trainer, pad_to_multiple_of=options.context_parallel),
+        callbacks=[flashmask.FlashMaskCallback()],
+    )
+    trainer.train()
+    if args.should_save:
+        model.save_pretrained(options.output)
+    return model
+
+
+if __name__ == "__main__":
+    main()

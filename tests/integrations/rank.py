@@ -1,0 +1,53 @@
+"""One rank of a test: `python -m tests.integrations.rank JOB FOLDER` runs a function below and saves its results."""
+
+import os
+import pickle
+import sys
+from itertools import product
+from pathlib import Path
+
+os.environ["FLAGS_selected_npus"] = os.environ["PADDLE_TRAINER_ID"]  # noqa: SIM112
+
+import paddle
+from paddle.distributed import fleet
+
+from .. import fake_ascend
+from . import scenarios
+from .trainers import IS_NLP
+
+
+def regroup(**degrees):
+    """Starting ranks is slow, so these go through several layouts."""
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": 1, **degrees}
+    fleet.base.topology._HYBRID_PARALLEL_GROUP = None
+    fleet.init(is_collective=True, strategy=strategy)
+
+
+def on_gloo(folder):
+    results = scenarios.context_parallel(folder)
+    regroup(dp_degree=2)
+    results["data"] = scenarios.run_on_replicas(folder)
+    regroup(sharding_degree=2)
+    size = "sharding_parallel_degree" if IS_NLP else "sharding_parallel_size"
+    results["sharding"] = scenarios.run_on_replicas(folder, sharding="stage1", **{size: 2})
+    return results
+
+
+def on_ascend(folder):
+    with fake_ascend.watch() as seen:
+        result = scenarios.run("plain", folder)
+    return result | {"operators": {call.operator for call in seen.calls}}
+
+
+def tensor_parallel(folder):
+    regroup(mp_degree=2)
+    fleet.meta_parallel.model_parallel_random_seed(0)
+    cases = product(scenarios.TENSOR_SCENARIOS, (False, True))
+    return {case: scenarios.run_decoder(*case) for case in cases}
+
+
+if __name__ == "__main__":
+    job, folder = globals()[sys.argv[1]], Path(sys.argv[2])
+    results = job(folder)
+    (folder / f"{paddle.distributed.get_rank()}.pickle").write_bytes(pickle.dumps(results))

@@ -1,0 +1,69 @@
+"""What the hooks read from a batch. These need no trainer."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import paddle_flashmask_npu as fm
+from paddle_flashmask_npu.integrations import batches
+
+from .. import reference
+
+lengths_of_documents = st.lists(st.integers(1, 9), min_size=1, max_size=6)
+
+
+def packed_row(samples, trainer=None):
+    batch = fm.FlashMaskCollator(trainer, pad_to_multiple_of=8)(samples)
+    length = batch["input_ids"].shape[1]
+    return batch["position_ids"], batches.batch_mask(batch[batches.INDICES], None, 1, length, length)
+
+
+@given(st.integers(0, 2**16), st.integers(1, 7), st.integers(0, 5))
+def test_an_attention_mask_hides_padding_and_the_future(seed, queries, cached):
+    real = np.random.default_rng(seed).random((2, queries + cached)) < 0.8
+    visible = batches.batch_mask(None, real, 2, queries, queries + cached).to_dense()
+    expected = real[:, None, None] & reference.window(queries, queries + cached, None, 0)
+    np.testing.assert_array_equal(np.broadcast_to(visible, expected.shape), expected)
+
+
+@given(lengths_of_documents, st.sampled_from(["paddlenlp", "paddleformers"]))
+def test_documents_are_found_again_in_either_trainers_indices(lengths, trainer):
+    positions, mask = packed_row([[5] * length for length in lengths], trainer)
+    assert batches.document_lengths(mask).tolist() == lengths
+    assert batches.positions_follow_columns(positions, mask)
+    assert not batches.positions_cross_mask(positions, mask)
+
+
+def test_answers_that_share_a_prompt_are_one_document_whose_positions_jump():
+    positions, mask = packed_row([{"prompt_ids": [1, 2, 3], "answer_ids": [[4, 5], [6, 7, 8]]}, [9, 9]])
+    assert batches.document_lengths(mask).tolist() == [7, 2]
+    assert not batches.positions_follow_columns(positions, mask)
+
+
+@pytest.mark.parametrize(
+    ("positions", "real", "leaks"),
+    [
+        ([0, 1, 2, 0, 1], [1, 1, 1, 1, 1], True),
+        ([1, 1, 0, 1, 2], [0, 0, 1, 1, 1], False),
+        ([0, 0, 0, 1, 2], [0, 0, 1, 1, 1], False),
+        ([0, 1, 2, 0, 0], [1, 1, 1, 0, 0], False),
+        ([0, 1, 2, 0, 1], [1, 1, 1, 0, 0], False),
+    ],
+)
+def test_positions_that_start_again_are_told_from_padding(positions, real, leaks):
+    mask = batches.batch_mask(None, [real], 1, 5, 5)
+    assert batches.positions_cross_mask(np.array([positions]), mask) == leaks
+    assert batches.positions_follow_columns(np.array([positions]), mask) != leaks
+
+
+@pytest.mark.slow
+def test_importing_the_hooks_loads_neither_trainer():
+    code = (
+        "import sys; from paddle_flashmask_npu.integrations import paddleformers, paddlenlp; "
+        "sys.exit(bool({'paddlenlp', 'paddleformers'} & set(sys.modules)))"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
