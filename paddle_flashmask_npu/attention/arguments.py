@@ -45,17 +45,18 @@ def checked_inputs(query: Any, key: Any, value: Any, layout: tuple[str, ...]) ->
     if not (0 < q[-1] <= MAX_HEAD_DIM and 0 < v[-1] <= MAX_HEAD_DIM) or q[-3] > MAX_TOKENS or k[-3] > MAX_TOKENS:
         raise _shape_error(f"must have dims in 1..{MAX_HEAD_DIM} and at most {MAX_TOKENS} tokens", q, k, v)
 
-    low_precision = autocast_dtype()
+    place = query.place
+    if not (place._equals(key.place) and place._equals(value.place)):
+        raise ValueError(f"query, key and value must be on one device, got {place}, {key.place} and {value.place}")
+    low_precision = None if place.is_cpu_place() else autocast_dtype()
     if low_precision is not None:
         query, key, value = (x.astype(low_precision) if x.dtype in FLOAT_DTYPES else x for x in (query, key, value))
-    dtype, place = query.dtype, query.place
-    if dtype not in FLOAT_DTYPES or key.dtype is not dtype or value.dtype is not dtype:
+    dtype = query.dtype
+    if dtype not in FLOAT_DTYPES or (key.dtype, value.dtype) != (dtype, dtype):  # Tuples try identity first.
         raise TypeError(
             "query, key and value must all be float32, all bfloat16 or all float16, "
             f"got {dtype}, {key.dtype} and {value.dtype}"
         )
-    if not (place._equals(key.place) and place._equals(value.place)):
-        raise ValueError(f"query, key and value must be on one device, got {place}, {key.place} and {value.place}")
     if layout is PACKED:
         return query.unsqueeze(0), key.unsqueeze(0), value.unsqueeze(0), Sizes(1, q[0], k[0], q[1], k[1], q[2])
     return query, key, value, Sizes(q[0], q[1], k[1], q[2], k[2], q[3])

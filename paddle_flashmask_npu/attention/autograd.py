@@ -1,5 +1,6 @@
 """One differentiable attention call, on any backend."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -53,17 +54,15 @@ class _Attention(paddle.autograd.PyLayer):
         inputs = (query, key, value, *extras)
         sink = extras[-1] if len(extras) > (call.scores.bias is not None) else None
         out, call.lse = _forward(call.backend, query, key, value, call.scores, sink)
-        saved = (out, call.lse, *inputs)
-        ctx.save_for_backward(*saved)
-        ctx.state = call.backend, call.scores, [x.stop_gradient for x in inputs], [x.inplace_version for x in saved]
+        save_tensors(ctx, (out, call.lse, *inputs), out)
+        ctx.state = call.backend, call.scores, [x.stop_gradient for x in inputs]
         return out
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        backend, scores, frozen, versions = ctx.state
-        out, lse, *inputs = saved = ctx.saved_tensor()
-        check_unchanged(saved, versions)
+        backend, scores, frozen = ctx.state
+        out, lse, *inputs = saved_tensors(ctx)
         query, key, value, *extras = inputs
         with paddle.no_grad():
             grads = list(backend.backward(query, key, value, out, lse, grad_out.astype(out.dtype), scores))
@@ -77,13 +76,22 @@ class _Attention(paddle.autograd.PyLayer):
             )
 
 
-def check_unchanged(saved: Any, versions: list[int]) -> None:
-    """Paddle does this for its own operators, and not for a PyLayer."""
-    if any(tensor.inplace_version > version for tensor, version in zip(saved, versions, strict=True)):
+def save_tensors(ctx: Any, tensors: Sequence[Tensor], out: Tensor) -> None:
+    """Keep tensors for a PyLayer's backward pass. The layer's output, ``out``, may be among them."""
+    # The output holds the layer's context. If that held the output too, only a backward pass would free the graph.
+    ctx.save_for_backward(*[tensor.detach() if tensor is out else tensor for tensor in tensors])
+    ctx.versions = [tensor.inplace_version for tensor in tensors]
+
+
+def saved_tensors(ctx: Any) -> Sequence[Tensor]:
+    """Paddle checks that its own operators' saved tensors are unchanged, and not a PyLayer's."""
+    saved = ctx.saved_tensor()
+    if any(tensor.inplace_version > version for tensor, version in zip(saved, ctx.versions, strict=True)):
         raise RuntimeError(
             "an input or output of attention was changed in place before its backward pass, which needs "
             "the old values; use the operation's form without a trailing underscore, or clone the tensor first"
         )
+    return saved
 
 
 class NothingVisible:

@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 
 from .. import backends
-from ..attention.autograd import check_unchanged
+from ..attention.autograd import save_tensors, saved_tensors
 from ..backends.selection import SelectedBackend, Selection
 from ..tensors import device_type, without_autocast
 
@@ -60,17 +60,15 @@ class _SelectedAttention(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, call: _Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         out, call.lse = call.backend.forward(query, key, value, call.selection)
-        saved = (query, key, value, out, call.lse)
-        ctx.save_for_backward(*saved)
+        save_tensors(ctx, (query, key, value, out, call.lse), out)
         ctx.backend, ctx.selection = call.backend, call.selection
-        ctx.frozen, ctx.versions = [x.stop_gradient for x in saved[:3]], [x.inplace_version for x in saved]
+        ctx.frozen = [x.stop_gradient for x in (query, key, value)]
         return out
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensor()
-        check_unchanged(saved, ctx.versions)
+        saved = saved_tensors(ctx)
         with paddle.no_grad():
             grads = ctx.backend.backward(*saved, grad_out.astype(saved[0].dtype), ctx.selection)
         return tuple(None if stopped else grad for grad, stopped in zip(grads[:3], ctx.frozen, strict=True))

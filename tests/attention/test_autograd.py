@@ -1,6 +1,8 @@
 """Attention among Paddle's other machinery: autograd, recompute, mixed precision and seeds."""
 
+import gc
 import itertools
+import weakref
 
 import numpy as np
 import paddle
@@ -112,3 +114,12 @@ def test_the_dropout_pattern_has_the_right_rate_and_no_correlation():
         assert abs(np.corrcoef(kept.ravel(), neighbour.ravel())[0, 1]) < 0.005
     for axis in (2, 3):
         assert kept.mean(axis).std() == pytest.approx((0.75 * 0.25 / 256) ** 0.5, rel=0.05)
+
+
+def test_a_graph_is_freed_without_a_backward_pass(backend):
+    mask = fm.masks.causal(20)
+    held_by_the_graph = weakref.ref(mask)
+    fm.flashmask_attention(*random_inputs(np.random.default_rng(8), 20), mask, backend=backend)
+    del mask
+    gc.collect()
+    assert held_by_the_graph() is None

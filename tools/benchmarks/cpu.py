@@ -215,7 +215,8 @@ def main() -> None:
     torch.set_num_threads(cpu.thread_count())
     paddle.base.core.set_num_threads(cpu.thread_count())
     print(
-        f"{cpu.instruction_set()}, {cpu.thread_count()} threads, Paddle {paddle.__version__}, PyTorch {torch.__version__}"
+        f"{cpu.instruction_set()}, {cpu.thread_count()} threads; "
+        f"Paddle {paddle.__version__}, PyTorch {torch.__version__}"
     )
     for name in options.only:
         print(f"\n{SECTIONS[name].__doc__}")

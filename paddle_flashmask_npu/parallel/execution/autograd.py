@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ...attention.autograd import check_unchanged
+from ...attention.autograd import save_tensors, saved_tensors
 from ...attention.sinks import sink_gradient, with_sink
 from ...backends.contract import Scores
 from ...tensors import empty, full, without_autocast
@@ -135,17 +135,14 @@ class _Attention(paddle.autograd.PyLayer):
         out, team, kept = call.forward(query, key, value, sink)
         groups = [team, *kept, [bias, sink]]
         saved = [tensor for group in groups for tensor in group if tensor is not None]
-        ctx.save_for_backward(*saved)
+        save_tensors(ctx, saved, out)
         ctx.call, ctx.layout = call, [[tensor is not None for tensor in group] for group in groups]
-        ctx.versions = [tensor.inplace_version for tensor in saved]
         ctx.frozen = [tensor.stop_gradient for tensor in (query, key, value, *extras)]
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensor()
-        check_unchanged(saved, ctx.versions)
-        tensors = iter(saved)
+        tensors = iter(saved_tensors(ctx))
         team, *kept, extras = ([next(tensors) if present else None for present in group] for group in ctx.layout)
         with paddle.no_grad():
             grads = ctx.call.backward(grad_out, team, kept, *extras)

@@ -26,8 +26,9 @@ class Forward {
     share_tasks(call_, tasks.size(), [&] {
       return [&, worker = Worker(call_), panels = Panels(call_, block_ / kPanel)](int64_t number) mutable {
         const Task& task = tasks[number];
-        const int count = attend(task, {0, call_.keys}, panels, 0, worker);
-        for (int n = 0; n < count; ++n) panels.list[n].finish(call_, teams_.batch(task.team), worker.scratch);
+        start(task, panels, 0, worker);
+        attend(task, {0, INT64_MAX}, panels.list.get(), worker);
+        for (int n = 0; n < task.panels(); ++n) panels.list[n].finish(call_, teams_.batch(task.team), worker.scratch);
       };
     });
   }
@@ -37,6 +38,7 @@ class Forward {
     int64_t team;
     Range slots;
     int64_t pairs;
+    int64_t panels() const { return ceil_div(slots.size(), kPanel); }
   };
   struct Worker {
     KeyTile tile;
@@ -103,13 +105,16 @@ class Forward {
     return sums;
   }
 
-  void run_in_shares(const std::vector<Task>& tasks) {
-    const int64_t count = tasks.size(), share_keys = round_up(ceil_div(call_.keys, shares_), kKeyTile);
-    Panels panels(call_, count * shares_);
+  // Each task is one panel.
+  void run_in_shares(const std::vector<Task>& tasks) const {
+    const int64_t count = tasks.size(), tiles = ceil_div(call_.keys, kKeyTile);
+    const Panels panels(call_, count * shares_);
     share_tasks(call_, count * shares_, [&] {
       return [&, worker = Worker(call_)](int64_t number) mutable {
-        const int64_t first_key = number / count * share_keys;
-        attend(tasks[number % count], {first_key, first_key + share_keys}, panels, number, worker);
+        const int64_t share = number / count;
+        start(tasks[number % count], panels, number, worker);
+        attend(tasks[number % count], {share * tiles / shares_, (share + 1) * tiles / shares_}, &panels.list[number],
+               worker);
       };
     });
     const PanelScratch scratch(call_);
@@ -119,23 +124,25 @@ class Forward {
     }
   }
 
-  // Runs the task over these keys, in the panels from `first_panel` on, and returns how many it took.
-  int attend(const Task& task, Range keys, Panels& all, int64_t first_panel, Worker& worker) const {
-    const int64_t batch = teams_.batch(task.team), first_head = teams_.first_head(task.team);
-    const int count = int(ceil_div(task.slots.size(), kPanel));
-    QueryPanel* const panels = &all.list[first_panel];
-    for (int n = 0; n < count; ++n) {
-      const int64_t first = task.slots.first + n * kPanel;
-      panels[n].slots.number(task.slots.within({first, first + kPanel}), first_head, teams_.size);
-      panels[n].slots.describe(terms_, batch);
-      panels[n].start(call_, batch, all.storage + (first_panel + n) * QueryPanel::storage_size(call_), worker.scratch);
+  // Puts the task's slots in the panels from `first_panel` on.
+  void start(const Task& task, const Panels& panels, int64_t first_panel, Worker& worker) const {
+    const int64_t batch = teams_.batch(task.team);
+    for (int64_t n = first_panel, first = task.slots.first; first < task.slots.last; ++n, first += kPanel) {
+      QueryPanel& panel = panels.list[n];
+      panel.slots.number(task.slots.within({first, first + kPanel}), teams_.first_head(task.team), teams_.size);
+      panel.slots.describe(terms_, batch);
+      panel.start(call_, batch, panels.storage + n * QueryPanel::storage_size(call_), worker.scratch);
     }
+  }
+
+  void attend(const Task& task, Range tiles, QueryPanel* panels, Worker& worker) const {
+    const int64_t batch = teams_.batch(task.team), first_head = teams_.first_head(task.team), count = task.panels();
     const Plane plane = teams_.plane(teams_.plane_of(task.team));
     const Range rows = teams_.rows_of(task.slots);
     KeyTile& tile = worker.tile;
-    trees_[teams_.plane_of(task.team)].each_tile(rows, [&](int64_t number, const Reach& reach) {
-      const Range span = keys.within({number * kKeyTile, std::min((number + 1) * kKeyTile, call_.keys)});
-      if (span.empty() || call_.interrupted()) return;
+    trees_[teams_.plane_of(task.team)].each_tile(rows, tiles, [&](int64_t number, const Reach& reach) {
+      const Range span = {number * kKeyTile, std::min((number + 1) * kKeyTile, call_.keys)};
+      if (call_.interrupted()) return;
       tile.keys.count = 0;
       tile.keys.runs = int(plane.runs);
       for (int64_t key = span.first; key < span.last; ++key) {
@@ -154,7 +161,6 @@ class Forward {
         panel->attend(call_, terms_, tile, grid, whole, worker.scratch);
       }
     });
-    return count;
   }
 
   // The span of a tile's keys that any of the rows sees, and whether all the rows see all of that span.

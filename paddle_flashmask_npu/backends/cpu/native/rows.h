@@ -4,9 +4,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <memory>
-#include <new>
 
 #include "call.h"
 #include "functions.h"
@@ -31,17 +29,16 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int6
 #endif
 }
 
-// Aligned and not initialised.
+// Aligned and not initialised. It aligns itself because glibc's aligned allocation is several times as slow.
 class Buffer {
-  struct Free {
-    void operator()(float* data) const { ::operator delete(data, std::align_val_t(kCacheLine)); }
-  };
-  std::unique_ptr<float, Free> data_;
+  std::unique_ptr<float[]> memory_;
+  float* data_;
 
  public:
   explicit Buffer(int64_t count)
-      : data_(static_cast<float*>(::operator new(count * sizeof(float), std::align_val_t(kCacheLine)))) {}
-  operator float*() const { return data_.get(); }
+      : memory_(new float[count + kCacheLine / sizeof(float)]),
+        data_(memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kCacheLine / sizeof(float)) {}
+  operator float*() const { return data_; }
 };
 
 // Calls visit(size of an element, load, store) with the dtype's conversions.

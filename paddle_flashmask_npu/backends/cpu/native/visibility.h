@@ -105,16 +105,22 @@ class ReachTree {
     for (int64_t n = leaves_ - 1; n > 0; --n) (nodes_[n] = nodes_[2 * n]) |= nodes_[2 * n + 1];
   }
 
-  // Calls visit(tile, its reach), in ascending order.
+  // Calls visit(tile, its reach) for those of the tiles that may reach the rows, in ascending order.
   template <class Visit>
-  void each_tile(Range rows, Visit&& visit, int64_t node = 1) const {
-    if (nodes_[node].within(rows).empty()) return;
-    if (node >= leaves_) return visit(node - leaves_, nodes_[node]);
-    each_tile(rows, visit, 2 * node);
-    each_tile(rows, visit, 2 * node + 1);
+  void each_tile(Range rows, Range tiles, Visit visit) const {
+    descend(1, {0, leaves_}, rows, tiles, visit);
   }
 
  private:
+  template <class Visit>
+  void descend(int64_t node, Range below, Range rows, Range tiles, Visit& visit) const {
+    if (below.within(tiles).empty() || nodes_[node].within(rows).empty()) return;
+    if (node >= leaves_) return visit(below.first, nodes_[node]);
+    const int64_t middle = (below.first + below.last) / 2;
+    descend(2 * node, {below.first, middle}, rows, tiles, visit);
+    descend(2 * node + 1, {middle, below.last}, rows, tiles, visit);
+  }
+
   int64_t leaves_ = 1;
   std::vector<Reach> nodes_;
 };
