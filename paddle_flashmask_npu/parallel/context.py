@@ -24,6 +24,7 @@ from .loss import check_losses, mean_over_ranks
 from .planning.placements import split_sizes
 from .planning.plan import Plan
 from .planning.strategy import checked_strategy, one_of
+from .selection import place_of
 from .transport import connect
 
 
@@ -144,9 +145,10 @@ class ContextParallel:
             facts |= self._plan_facts(plan)
             packed = getattr(query, "ndim", None) == len(PACKED)
             query, key, value, sizes = checked_inputs(query, key, value, PACKED if packed else BATCHED)
+            place = place_of(query)
             scores = checked_scores(
                 _whole_sizes(sizes, plan, self.rank),
-                query.place,
+                place,
                 plan.mask,
                 plan._coordinates,
                 softmax_scale=softmax_scale,
@@ -155,9 +157,9 @@ class ContextParallel:
                 alibi_slopes=alibi_slopes,
                 alibi_mode=alibi_mode,
                 block_mask=block_mask,
-                dropout=draw_dropout(dropout, training, fixed_seed_offset, rng_name, query.place),
+                dropout=draw_dropout(dropout, training, fixed_seed_offset, rng_name, place),
             )._replace(first_head=integer("first_head", first_head, maximum=MAX_TOKENS))
-            sink = None if sink is None else checked_sink(sink, sizes.heads, query.place)
+            sink = None if sink is None else checked_sink(sink, sizes.heads, place)
             kv_cache = _layer_cache(kv_cache, cache_interval, layer)
             backends.check_name(backend)
             leaves = (query, key, value, scores.bias, sink)

@@ -6,6 +6,7 @@ import paddle
 from paddle import Tensor
 
 from ..tensors import full, without_autocast
+from .selection import place_of
 from .sharding import contiguous_layout, gathered, move
 from .transport import Transport
 
@@ -17,7 +18,7 @@ def check_losses(losses: Any, valid: Any) -> None:
         return
     if not isinstance(valid, Tensor) or valid.dtype != paddle.bool:
         raise TypeError(f"valid must be a boolean paddle.Tensor, such as labels != -100, or None; got {_kind(valid)}")
-    if list(valid.shape) != list(losses.shape) or not valid.place._equals(losses.place):
+    if list(valid.shape) != list(losses.shape) or not place_of(valid)._equals(place_of(losses)):
         raise ValueError(
             f"valid must have the shape and device of token_losses, {list(losses.shape)} on {losses.place}, "
             f"got {list(valid.shape)} on {valid.place}"
@@ -27,7 +28,7 @@ def check_losses(losses: Any, valid: Any) -> None:
 @without_autocast
 def mean_over_ranks(transport: Transport, losses: Tensor, valid: Tensor | None, gradient_factor: int) -> Tensor:
     """The float32 mean of all ranks' valid losses. Each has the gradient ``gradient_factor / their number``."""
-    shape, dtype, place = losses.shape, losses.dtype, losses.place
+    shape, dtype, place = losses.shape, losses.dtype, place_of(losses)
     weights = full(shape, 1, paddle.float32, place) if valid is None or 0 in shape else valid.astype("float32")
     sums = full([1, 2], 0, paddle.float32, place)
     if 0 not in shape:

@@ -29,7 +29,7 @@ class Selection:
         if self._run is not None:
             return narrow(tensor, axis, self._run)
         if 0 in tensor.shape:
-            return empty(resized(tensor, axis, len(self)), tensor.dtype, tensor.place)
+            return zeros(tensor, axis, len(self))
         if in_host_memory(tensor):
             part, memory = allocate(resized(tensor, axis, len(self)), tensor.dtype)
             host_view(tensor).take(self.positions, axis, out=memory, mode="clip")  # The default mode copies twice.
@@ -68,10 +68,15 @@ def resized(tensor: Tensor, axis: int, size: int) -> list[int]:
 
 
 def zeros(like: Tensor, axis: int, size: int) -> Tensor:
-    return full(resized(like, axis, size), 0, like.dtype, like.place)
+    return full(resized(like, axis, size), 0, like.dtype, place_of(like))
 
 
 # Paddle's operators are unreliable on empty tensors, which ranks without tokens or heads have; these go round them.
+def place_of(tensor: Tensor) -> Any:
+    """An empty tensor may say that it is on the CPU whatever it came from, so it counts as on the current device."""
+    return paddle.framework._current_expected_place_() if 0 in tensor.shape else tensor.place
+
+
 def narrow(tensor: Tensor, axis: int, run: slice) -> Tensor:
     if run.stop - run.start == tensor.shape[axis]:
         return tensor

@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from ...masks.runs import Ints
 from ...tensors import empty
-from ..selection import add, resized
+from ..selection import add, place_of, resized
 
 T = TypeVar("T")
 Wait = Callable[[], T]
@@ -47,7 +47,7 @@ class Transport:
     ) -> Wait[dict[int, Tensor]]:
         """Start sending a tensor to some peers, and receiving tensors of given shapes, and otherwise ``like`` this."""
         received = {
-            peer: outgoing[peer] if peer == self.rank else empty(shape, like.dtype, like.place)
+            peer: outgoing[peer] if peer == self.rank else empty(shape, like.dtype, place_of(like))
             for peer, shape in incoming.items()
         }
         messages = [

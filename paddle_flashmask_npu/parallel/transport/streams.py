@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from ...masks.runs import Ints
 from ...tensors import empty
-from ..selection import join, narrow, resized, split, zeros
+from ..selection import join, narrow, place_of, resized, split, zeros
 from .base import TURNS_PER_SHIFT, Message, Transport, Wait
 
 
@@ -36,12 +36,12 @@ class StreamTransport(Transport):
 
     def reduce_scatter(self, parts: Sequence[Tensor], axis: int) -> Wait[Tensor]:
         own, longest = parts[self.rank], max(part.shape[axis] for part in parts)
-        total = empty(resized(own, axis, longest), own.dtype, own.place)
+        total = empty(resized(own, axis, longest), own.dtype, place_of(own))
         if 0 in total.shape:
             return super().reduce_scatter(parts, axis)
         stacked = join([_padded(part, axis, longest) for part in parts], 0)
         task = dist.stream.reduce_scatter(total, stacked, group=self._group, sync_op=False)
-        wait = _after([task], total, in_use=stacked)
+        wait = _after([task], total, in_use=[stacked])
         return lambda: narrow(wait(), axis, slice(0, own.shape[axis]))
 
     def _start(self, messages: list[Message]) -> Wait[dict[int, Tensor]]:
@@ -55,21 +55,28 @@ class StreamTransport(Transport):
             batches[group].append(dist.P2POp(dist.isend if outgoing else dist.irecv, tensor, group.ranks[peer], group))
         tasks = [task for batch in batches.values() if batch for task in dist.batch_isend_irecv(batch)]
         received = {message.peer: message.tensor for message in messages if not message.outgoing}
-        return _after(tasks, received, in_use=messages)
+        return _after(tasks, received, in_use=[message.tensor for message in messages])
 
 
 def _all_gather(tensor: Tensor, group: Any) -> Wait[Tensor]:
     """Each rank's tensor, joined along the first axis."""
     whole = empty(resized(tensor, 0, group.nranks * tensor.shape[0]), tensor.dtype, tensor.place)
-    return _after([dist.stream.all_gather(whole, tensor, group, sync_op=False)], whole, in_use=tensor)
+    return _after([dist.stream.all_gather(whole, tensor, group, sync_op=False)], whole, in_use=[tensor])
 
 
-def _after(tasks: list[Any], result: Any, in_use: object) -> Wait[Any]:
+def _after(tasks: list[Any], result: Any, in_use: list[Tensor]) -> Wait[Any]:
+    """Keeps the memory that is in use from the allocator until the wait.
+
+    Holding the tensors isn't enough: a reshape that falls back to the CPU gives its input a new buffer.
+    """
+    owners = [paddle.base.core.DenseTensor() for _ in in_use]
+    for owner, tensor in zip(owners, in_use, strict=True):
+        owner._share_data_with(tensor.get_tensor())
+
     def wait() -> Any:
-        nonlocal in_use
         for task in tasks:
             task.wait()
-        in_use = None  # Only now may the allocator hand out the memory that was being sent.
+        owners.clear()
         return result
 
     return wait
