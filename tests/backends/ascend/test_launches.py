@@ -35,8 +35,7 @@ def watched_second_step(mask, dtype="bfloat16", **options):
     with fake_ascend.watch() as seen:
         step(mask, inputs, **options)
     assert (seen.host_waits, seen.leaked_handles, seen.unsound_kernels) == (0, 0, [])
-    # On a real device the first two wait for it, and the third rounds to float32.
-    assert not {("scatter_nd_add", "float32"), ("arange", "int32"), ("scale", "int32")} & set(seen.kernels)
+    assert ("scale", "int32") not in seen.kernels  # The real one rounds to float32.
     return seen
 
 

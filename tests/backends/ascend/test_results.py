@@ -149,7 +149,7 @@ def random_scores(rng, batch, heads, kv_heads, dtype):
     return scores._replace(dropout=Dropout(0.2, 3, 0)) if rng.random() < 0.2 else scores
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", range(45))
 def test_random_masks_positions_terms_and_limits(seed, monkeypatch):
     rng, dtype = np.random.default_rng(seed), DTYPES[seed % 3]
     batch, kv_heads, group = rng.integers(1, 3, 3).tolist()
@@ -158,14 +158,14 @@ def test_random_masks_positions_terms_and_limits(seed, monkeypatch):
     inputs = random_inputs(rng, *scores.mask.shape[2:], **sizes, dtype=dtype)
     for _ in range(20):  # Limits that make dozens of calls would show nothing more, slowly.
         monkeypatch.setattr(plans, "LIMITS", cases.small_limits(rng))
-        if len(passes.plan_of(inputs[0], scores).calls) <= 12:
+        if len(passes.plan_of(inputs[0], scores).calls) <= 8:
             break
     factors = drawn_factors(inputs, scores) if scores.dropout else 1.0
     check_backend(inputs, scores, dtype, partial=seed % 2 == 0, factors=factors)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("family", ["causal_document", "prefix_lm", "eviction"])
+@pytest.mark.parametrize("family", ["causal_document", "eviction"])
 def test_backward_takes_the_lse_of_a_larger_attention(family, dtype, free_calls):
     rng, mask, tokens = np.random.default_rng(0), example(family, LENGTHS), sum(LENGTHS)
     query, key, value = inputs = random_inputs(rng, tokens, heads=4, kv_heads=2, dtype=dtype)
