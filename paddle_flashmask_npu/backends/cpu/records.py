@@ -10,7 +10,7 @@ from ...masks import FlashMask
 from ..contract import Scores
 from ..selection import Selection
 
-TENSOR = "Q4q"
+TENSOR = "Q5q"
 CALL = Struct(f"7qdqQ{TENSOR * 4}Q")
 GRADIENTS = Struct(TENSOR * 4)
 _MASK = Struct("2Q4q")

@@ -60,8 +60,8 @@ class KeyBlock {
       bool poisoned[kLanes] = {};
       for (int n = 0; n < kLanes; ++n) {
         const int64_t key = keys.first + first + n, ahead = std::min(key + kRowsAhead, keys.last - 1);
-        prefetch_row(call_.key, call_.key.row(batch, ahead, kv_head), call_.dim);
-        prefetch_row(call_.value, call_.value.row(batch, ahead, kv_head), call_.value_dim);
+        prefetch_row(call_.key, batch, ahead, kv_head, call_.dim);
+        prefetch_row(call_.value, batch, ahead, kv_head, call_.value_dim);
         KeyTile::load_key(call_, batch, std::min(key, keys.last - 1), kv_head, key_rows + n * row_stride_,
                           rows_ + n * row_stride_, [&](float*) { poisoned[n] = true; });
         for (int at = 0; at < call_.dim; at += kLanes)

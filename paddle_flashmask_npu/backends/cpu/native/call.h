@@ -7,11 +7,11 @@ namespace flashmask {
 
 enum class Dtype : int64_t { kFloat32, kBFloat16, kFloat16 };
 
-// [batch, tokens, heads, dim], contiguous along dim.
+// [batch, tokens, heads, dim].
 struct Tensor {
   char* data;
   Dtype dtype;
-  int64_t batch_stride, token_stride, head_stride;
+  int64_t batch_stride, token_stride, head_stride, dim_stride;
 
   int element_size() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
   char* row(int64_t batch, int64_t token, int64_t head) const {

@@ -25,8 +25,8 @@ class KeyTile {
   void load_rows(const Call& call, int64_t batch, int64_t kv_head) {
     for (int n = 0; n < keys.count; ++n) {
       const int ahead = keys.index[std::min(n + kRowsAhead, keys.count - 1)];
-      prefetch_row(call.key, call.key.row(batch, ahead, kv_head), call.dim);
-      prefetch_row(call.value, call.value.row(batch, ahead, kv_head), call.value_dim);
+      prefetch_row(call.key, batch, ahead, kv_head, call.dim);
+      prefetch_row(call.value, batch, ahead, kv_head, call.value_dim);
       load_key(call, batch, keys.index[n], kv_head, key_rows + n * key_stride, value_rows + n * value_stride,
                [](float* key) { key[0] = kNotANumber; });
     }
@@ -37,9 +37,8 @@ class KeyTile {
   template <class Poison>
   FLASHMASK_INLINE static void load_key(const Call& call, int64_t batch, int64_t index, int64_t kv_head, float* key,
                                         float* value, Poison poison) {
-    const bool key_is_finite = load_row(call.key.row(batch, index, kv_head), call.key.dtype, call.dim, key);
-    if (load_row(call.value.row(batch, index, kv_head), call.value.dtype, call.value_dim, value) && key_is_finite)
-      return;
+    const bool key_is_finite = load_row(call.key, batch, index, kv_head, call.dim, key);
+    if (load_row(call.value, batch, index, kv_head, call.value_dim, value) && key_is_finite) return;
     clear(key, call.dim);
     clear(value, call.value_dim);
     poison(key);
@@ -71,8 +70,8 @@ class QueryPanel {
     for (int first = 0; first < slots.count; first += kLanes) {
       for (int n = first; n < first + kLanes; ++n) {
         const int ahead = std::min(n + kRowsAhead, slots.count - 1);
-        prefetch_row(call.query, call.query.row(batch, slots.row[ahead], slots.head[ahead]), call.dim);
-        load_row(call.query.row(batch, slots.row[n], slots.head[n]), call.query.dtype, call.dim,
+        prefetch_row(call.query, batch, slots.row[ahead], slots.head[ahead], call.dim);
+        load_row(call.query, batch, slots.row[n], slots.head[n], call.dim,
                  scratch.rows + (n - first) * scratch.row_stride, float(call.scale));
       }
       rows_to_panel(scratch.rows, scratch.row_stride, call.dim, queries_ + first);

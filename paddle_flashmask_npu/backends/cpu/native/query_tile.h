@@ -25,8 +25,8 @@ class QueryState {
     }
     each_row([&](int64_t batch, int64_t row, int64_t head, float* scratch) {
       float* const grad_out = scratch + round_up(call.value_dim, kLanes);
-      load_row(call.out.row(batch, row, head), call.out.dtype, call.value_dim, scratch);
-      load_row(grads.out.row(batch, row, head), grads.out.dtype, call.value_dim, grad_out);
+      load_row(call.out, batch, row, head, call.value_dim, scratch);
+      load_row(grads.out, batch, row, head, call.value_dim, grad_out);
       Floats products{};
       for (int at = 0; at < call.value_dim; at += kLanes) products += load(scratch + at) * load(grad_out + at);
       expected_[call.lse_index(batch, row, head)] = sum_of_lanes(products);
@@ -43,7 +43,7 @@ class QueryState {
   void finish() const {
     if (in_place_) return;
     each_row([&](int64_t batch, int64_t row, int64_t head, float* scratch) {
-      load_row(sums_.row(batch, row, head), Dtype::kFloat32, call_.dim, scratch);
+      load_row(sums_, batch, row, head, call_.dim, scratch);
       store_row(scratch, call_.dim, grads_.query.row(batch, row, head), grads_.query.dtype);
     });
   }
@@ -88,15 +88,14 @@ class QueryTile {
   void load_rows(const Call& call, const Gradients& grads, const QueryState& state, int64_t batch) {
     for (int n = 0; n < slots.count; ++n) {
       const int ahead = std::min(n + kRowsAhead, slots.count - 1);
-      prefetch_row(call.query, call.query.row(batch, slots.row[ahead], slots.head[ahead]), call.dim);
-      prefetch_row(grads.out, grads.out.row(batch, slots.row[ahead], slots.head[ahead]), call.value_dim);
+      prefetch_row(call.query, batch, slots.row[ahead], slots.head[ahead], call.dim);
+      prefetch_row(grads.out, batch, slots.row[ahead], slots.head[ahead], call.value_dim);
       const int64_t row = slots.row[n], head = slots.head[n], index = call.lse_index(batch, row, head);
       float *const query = queries + n * stride, *const out = grad_out + n * out_stride;
       lse[n] = std::max(call.lse[index], kLowest);
       expected[n] = state.expected(index);
-      const bool finite =
-          load_row(call.query.row(batch, row, head), call.query.dtype, call.dim, query, float(call.scale));
-      if (!load_row(grads.out.row(batch, row, head), grads.out.dtype, call.value_dim, out) || !finite) {
+      const bool finite = load_row(call.query, batch, row, head, call.dim, query, float(call.scale));
+      if (!load_row(grads.out, batch, row, head, call.value_dim, out) || !finite) {
         // As for keys: the NaN must reach the keys that this row sees, and no others.
         clear(query, call.dim);
         clear(out, call.value_dim);
@@ -109,7 +108,7 @@ class QueryTile {
   void add_gradient(const Call& call, const QueryState& state, int64_t batch) const {
     for (int n = 0; n < slots.count; ++n) {
       const int ahead = std::min(n + kRowsAhead, slots.count - 1);
-      prefetch_row(state.sums(), state.sums().row(batch, slots.row[ahead], slots.head[ahead]), call.dim);
+      prefetch_row(state.sums(), batch, slots.row[ahead], slots.head[ahead], call.dim);
       add_row(grad_queries + n * stride, call.dim, state.sum(batch, slots.row[n], slots.head[n]), float(call.scale));
     }
   }

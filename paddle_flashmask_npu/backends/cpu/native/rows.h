@@ -55,20 +55,25 @@ FLASHMASK_INLINE auto with_dtype(Dtype dtype, Visit visit) {
 }
 
 // Fills whole vectors, with zeros past `count`. Returns whether every number is finite.
-inline bool load_row(const char* from, Dtype dtype, int count, float* to, float scale = 1) {
-  return with_dtype(dtype, [&](int size, auto read, auto) {
+inline bool load_row(const Tensor& tensor, int64_t batch, int64_t token, int64_t head, int count, float* to,
+                     float scale = 1) {
+  const char* const from = tensor.row(batch, token, head);
+  return with_dtype(tensor.dtype, [&](int size, auto read, auto) {
     Ints strange{};
     const auto put = [&](int at, Floats x) {
       store(to + at, x);
       strange |= Ints(x * 0);
     };
+    const int adjacent = tensor.dim_stride == 1 ? count : 0;
     int at = 0;
 #pragma GCC unroll 4
-    for (; at + kLanes <= count; at += kLanes) put(at, read(from + at * size) * scale);
-    if (at < count) {
-      alignas(kCacheLine) char tail[sizeof(Floats)] = {};
-      std::memcpy(tail, from + at * size, (count - at) * size);
-      put(at, read(tail) * scale);
+    for (; at + kLanes <= adjacent; at += kLanes) put(at, read(from + at * size) * scale);
+    for (; at < count; at += kLanes) {
+      alignas(kCacheLine) char gathered[sizeof(Floats)] = {};
+      for (int n = 0; n < std::min(kLanes, count - at); ++n) {
+        std::memcpy(gathered + n * size, from + (at + n) * tensor.dim_stride * size, size);
+      }
+      put(at, read(gathered) * scale);
     }
     return !any(strange & INT32_MAX);
   });
@@ -120,7 +125,8 @@ inline void add_row(const float* from, int count, float* to, float scale) {
 inline void clear(float* data, int64_t count) { std::memset(data, 0, count * sizeof(float)); }
 
 // A head's rows lie a page or more apart, where the hardware's own prefetcher doesn't follow.
-FLASHMASK_INLINE void prefetch_row(const Tensor& tensor, const char* row, int64_t count) {
+FLASHMASK_INLINE void prefetch_row(const Tensor& tensor, int64_t batch, int64_t token, int64_t head, int64_t count) {
+  const char* const row = tensor.row(batch, token, head);
   for (int64_t at = 0; at < count * tensor.element_size(); at += kCacheLine) __builtin_prefetch(row + at, 0, 2);
 }
 constexpr int kRowsAhead = 8;
