@@ -43,6 +43,7 @@ def filled_case(lengths, *, block_size=16, count=2, causal=True, align="top_left
     return case
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.data())
 def test_causal_calls_of_any_lengths(data):

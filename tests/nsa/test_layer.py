@@ -78,6 +78,7 @@ def check_choice(weights, x, bounds, lists, **changes):
     assert (lists[bounds[-1] :] == -1).all()
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.data())
 def test_random_layers_match_the_reference(backend, data):

@@ -136,15 +136,15 @@ def test_hidden_keys_have_no_effect(backend, extreme):
 
 
 @pytest.mark.parametrize(("lengths", "count"), [([(3, 0)], 2), ([(0, 3)], 2), ([(0, 0)], 2), ([(3, 3)], 0)])
-def test_empty_axes(backend, lengths, count):
+def test_empty_axes(backend, lengths, count, device):
+    if device == "npu" and count:
+        pytest.skip("the test double leaves empty tensors on the CPU")
     case = random_case(lengths, 2, count)
-    case.inputs = [paddle.ones(x.shape) for x in case.inputs]  # to_tensor leaves an empty array on the CPU.
-    for x in case.inputs:
-        x.stop_gradient = False
-    results = case.run(backend=backend)
-    assert results.pop("out").sum() == 0 and np.isneginf(results.pop("lse")).all()
-    assert [list(grad.shape) for grad in results.values()] == [x.shape for x in case.inputs]
-    assert not any(grad.any() for grad in results.values())
+    out, lse = attend(case, *case.inputs, return_softmax_lse=True, backend=backend)
+    out.backward(case.grad_out)  # In Paddle 3.0, paddle.grad crashes in a PyLayer with an empty output.
+    assert (out.shape, lse.shape) == (case.grad_out.shape, case.grad_out.shape[:2])
+    assert not out.numpy().any() and np.isneginf(lse.numpy()).all()
+    assert all(x.grad is None or not x.grad.numpy().any() for x in case.inputs)
 
 
 @pytest.mark.parametrize("frozen", [(0,), (1, 2), (0, 1, 2)])
