@@ -8,9 +8,10 @@ import paddle
 from paddle import Tensor
 
 from ...masks.positions import Positions, whole_positions
+from ...masks.tiles import BLOCK
 from ...masks.value import from_runs
 from ...tensors import FLOAT_DTYPES
-from ..contract import BLOCK, Scores
+from ..contract import Scores
 from ..dropout import Dropout
 
 _QUERIES, _KEYS = 200, 140

@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from ...masks import FlashMask
 from ...masks.positions import Positions
 from ...masks.runs import Ints
-from ...masks.tiles import Tiles, live_tiles
+from ...masks.tiles import BLOCK, Tiles, live_tiles
 from .tile_sizes import MAX_SIDE
 
-BLOCK = 128
 SECTION_TOKENS = 2**16
 """Heads run together while they read at most this many tokens, which an L2 cache can about hold."""
 
