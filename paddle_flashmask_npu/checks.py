@@ -1,12 +1,14 @@
 """Checks of arguments that live on the host. NumPy only."""
 
 import math
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 MAX_TOKENS = 2**24
+MAX_ROWS = 2**31 - 1
 MAX_HEAD_DIM = 1024
 MAX_DENSE_CELLS = 2**30
 
@@ -34,11 +36,15 @@ def integer_array(name: str, value: Any) -> NDArray[Any]:
     return array if array.dtype == np.int32 else array.astype(np.int64, copy=False)
 
 
-def integer_list(name: str, value: Any, *, minimum: int = 0, maximum: int = MAX_TOKENS) -> NDArray[np.int64]:
+def integer_list(
+    name: str, value: Any, *, minimum: int = 0, maximum: int = MAX_TOKENS, longest: int = MAX_ROWS
+) -> NDArray[np.int64]:
     """One axis of integers within the given bounds, as int64."""
     array = integer_array(name, value)
     if array.ndim != 1:
         raise ValueError(f"{name} must be a flat list of integers, got shape {list(array.shape)}")
+    if len(array) > longest:
+        raise ValueError(f"{name} must have at most {longest} entries, got {len(array)}")
     wrong = np.flatnonzero((array < minimum) | (array > maximum))
     if wrong.size:
         raise ValueError(f"{name} must lie in {minimum}..{maximum}, got {array[wrong[0]]} at position {wrong[0]}")
@@ -70,9 +76,24 @@ def real(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, (bool, np.bool_)):
+    if value is True or value is False:
+        return value
+    if not isinstance(value, np.bool_):
         raise TypeError(f"{name} must be True or False, got {_describe(value)}")
     return bool(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str | None]) -> Any:
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r:.60}")
+    return value
+
+
+def listed(name: str, value: Any, items: str) -> list[Any]:
+    """The items of any iterable. ``items`` says what they should be."""
+    if not isinstance(value, Iterable) or getattr(value, "ndim", None) == 0:
+        raise TypeError(f"{name} must be a list of {items}, got {_describe(value)}")
+    return list(value)
 
 
 def _describe(value: Any) -> str:

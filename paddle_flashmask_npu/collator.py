@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .checks import MAX_TOKENS, flag, host_array, integer, integer_array
+from .checks import MAX_TOKENS, flag, host_array, integer, integer_array, one_of
 from .data.documents import (
     IGNORED_LABEL,
     POSITION_AXES,
@@ -59,8 +59,7 @@ class FlashMaskCollator:
         prefix_lm: bool = False,
         preference: bool = False,
     ) -> None:
-        if trainer not in _TRAINERS:
-            raise ValueError(f"trainer must be one of {_TRAINERS}, got {trainer!r:.60}")
+        one_of("trainer", trainer, _TRAINERS)
         self._trainer = trainer
         self._pad_token_id = token_id("pad_token_id", pad_token_id)
         self._multiple = integer("pad_to_multiple_of", pad_to_multiple_of, minimum=1, maximum=MAX_TOKENS)
@@ -77,7 +76,7 @@ class FlashMaskCollator:
         if isinstance(samples, Mapping):
             with_media = [as_fields(samples)]
             rows = _split_padded_batch(with_media[0], self._pad_token_id)
-        elif isinstance(samples, Sequence | np.ndarray):
+        elif isinstance(samples, Sequence | np.ndarray) and np.iterable(samples):
             with_media = rows = [as_fields(sample) for sample in samples]
         else:
             raise TypeError(f"samples must be a list of samples or a padded batch's dictionary, got {type(samples)}")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .checks import MAX_TOKENS, flag, integer, integer_list
+from .checks import MAX_TOKENS, flag, integer, integer_list, one_of
 from .data.bins import fill_rows
 from .data.samples import cut_sample
 
@@ -114,8 +114,7 @@ class _Pieces:
     def __init__(self, lengths: Any, capacity: int, too_long: str) -> None:
         self.capacity = capacity = integer("capacity", capacity, minimum=1, maximum=MAX_TOKENS)
         self.whole_lengths = whole = integer_list("lengths", lengths, maximum=2**40)
-        if too_long not in _TOO_LONG:
-            raise ValueError(f"too_long must be one of {_TOO_LONG}, got {too_long!r:.60}")
+        one_of("too_long", too_long, _TOO_LONG)
         long = np.flatnonzero(whole > capacity)
         if long.size and too_long == "error":
             raise ValueError(

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 from einops import rearrange
 
-from .checks import MAX_TOKENS, flag, host_array, integer, integer_list
+from .checks import MAX_ROWS, MAX_TOKENS, flag, host_array, integer, integer_list
 from .data.documents import (
     IGNORED_LABEL,
     POSITION_AXES,
@@ -25,7 +25,7 @@ from .data.documents import (
     token_id,
 )
 from .data.tensors import host_tensor, integers, require_tensor, tensor_beside
-from .pylayers import MAX_ROWS, index_first_axis, index_put_first_axis
+from .pylayers import index_first_axis, index_put_first_axis
 
 __all__ = [
     "cu_seqlens_from_position_ids",

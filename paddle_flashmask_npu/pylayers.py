@@ -5,13 +5,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .checks import integer, integer_list
+from .checks import MAX_ROWS, integer, integer_list
 from .data.rows import add_rows, first_repeat, put_rows, take_rows
 from .data.tensors import require_tensor
 
 __all__ = ["IndexFirstAxis", "IndexPutFirstAxis", "index_first_axis", "index_put_first_axis"]
-
-MAX_ROWS = 2**31 - 1
 
 
 class IndexFirstAxis(paddle.autograd.PyLayer):

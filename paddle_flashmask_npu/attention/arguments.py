@@ -6,11 +6,12 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..backends.contract import BLOCK, Scores
+from ..backends.contract import Scores
 from ..backends.dropout import Dropout
-from ..checks import MAX_HEAD_DIM, MAX_TOKENS, host_array, real
+from ..checks import MAX_HEAD_DIM, MAX_TOKENS, host_array, one_of, real
 from ..masks import FlashMask
 from ..masks.positions import Positions
+from ..masks.tiles import BLOCK
 from ..tensors import FLOAT_DTYPES, autocast_dtype
 
 BATCHED = ("batch", "length", "heads", "dim")
@@ -88,8 +89,6 @@ def checked_scores(
             f"and key has length {sizes.keys}; a FlashMask is square unless it is made with num_queries"
         )
     _check_batch_and_heads("startend_row_indices", batch, heads, sizes)
-    if not isinstance(alibi_mode, str) or alibi_mode not in ("linear", "sqrt"):
-        raise ValueError(f"alibi_mode must be 'linear' or 'sqrt', got {alibi_mode!r}")
     if softcap is not None and not real("softcap", softcap) >= 1e-30:
         raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
     return Scores(
@@ -100,7 +99,7 @@ def checked_scores(
         None if bias is None else _checked_bias(bias, sizes, place),
         bias is not None and not bias.stop_gradient and paddle.is_grad_enabled(),
         None if alibi_slopes is None else checked_slopes(alibi_slopes, sizes.batch, sizes.heads, place),
-        alibi_mode == "sqrt",
+        one_of("alibi_mode", alibi_mode, ("linear", "sqrt")) == "sqrt",
         None if block_mask is None else _checked_block_mask(block_mask, sizes),
         dropout,
     )

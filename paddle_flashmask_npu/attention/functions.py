@@ -9,6 +9,7 @@ from paddle import Tensor
 
 from ..backends.contract import Scores
 from ..backends.dropout import Dropout
+from ..checks import flag
 from ..masks.positions import whole_positions
 from ..masks.runs import Ints
 from ..masks.value import Window
@@ -73,6 +74,8 @@ def flashmask_attention(
         The output, ``[batch, queries, heads, value dim]``, or a list of it and whatever else was asked for.
         A row that sees nothing has output 0 and LSE ``-inf``, or its sink.
     """
+    flag("return_softmax_lse", return_softmax_lse)
+    flag("return_seed_offset", return_seed_offset)
     query, key, value, sizes = checked_inputs(query, key, value, BATCHED)
     place = query.place
     mask = given_mask(startend_row_indices, causal, window_size, sizes.queries, sizes.keys)
@@ -123,6 +126,8 @@ def varlen_attention(
     them see nothing. The diagonal, the window and ALiBi are each sequence's own, and ``alibi_slopes`` are
     ``[heads]`` or ``[sequences, heads]``. The other options are those of `flashmask_attention`.
     """
+    flag("return_softmax_lse", return_softmax_lse)
+    flag("return_seed_offset", return_seed_offset)
     query, key, value, sizes = checked_inputs(query, key, value, PACKED)
     place = query.place
     query_bounds, key_bounds = checked_bounds(cu_seqlens_q, cu_seqlens_k, sizes.queries, sizes.keys)

@@ -6,7 +6,7 @@ import paddle
 from paddle.base import core
 
 from ..backends.dropout import Dropout
-from ..checks import integer_list, real
+from ..checks import flag, integer_list, real
 
 
 def draw_dropout(probability: Any, training: Any, fixed_seed_offset: Any, rng_name: Any, place: Any) -> Dropout | None:
@@ -14,7 +14,7 @@ def draw_dropout(probability: Any, training: Any, fixed_seed_offset: Any, rng_na
     probability = real("dropout", probability)
     if not 0 <= probability < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, got {probability}")
-    if not probability or not training:
+    if not probability or not flag("training", training):
         return None
     if fixed_seed_offset is None:
         # The device's generator is the one that recompute restores. Drawing from it here waits for nothing.

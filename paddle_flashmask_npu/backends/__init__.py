@@ -5,6 +5,8 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, cast
 
+from ..checks import one_of
+
 if TYPE_CHECKING:
     from paddle import Tensor
 
@@ -20,8 +22,8 @@ def load(name: str) -> "Backend":
 
 
 def check_name(name: object) -> None:
-    if name is not None and not (isinstance(name, str) and name in NAMES):
-        raise ValueError(f"backend must be None or one of {', '.join(NAMES)}, got {name!r}")
+    if name is not None:
+        one_of("backend", name, NAMES)
 
 
 def choose(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..checks import MAX_TOKENS, integer
+from ..checks import MAX_ROWS, MAX_TOKENS, integer
 
 IGNORED_LABEL = -100
 MAX_ID = 2**31 - 1
@@ -139,6 +139,8 @@ def require_batch(name: str, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} must have shape [batch, length], got {list(shape)}")
     if shape[1] > MAX_TOKENS:
         raise ValueError(f"{name} has rows of {shape[1]} tokens, and the limit is {MAX_TOKENS}")
+    if shape[0] * shape[1] > MAX_ROWS:
+        raise ValueError(f"{name} has shape {list(shape)}, and a padded batch holds at most {MAX_ROWS} tokens")
 
 
 def aligned_with_ids(name: str, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..checks import MAX_TOKENS
+from ..checks import MAX_TOKENS, listed
 from .runs import Ints, each_run
 from .value import FlashMask, from_runs
 
@@ -35,9 +35,9 @@ def stack(masks: Iterable[FlashMask]) -> FlashMask:
 
 
 def _checked(masks: Iterable[FlashMask]) -> list[FlashMask]:
-    parts = list(masks) if isinstance(masks, Iterable) else None
-    if parts is None or not all(isinstance(part, FlashMask) for part in parts):
-        raise TypeError(f"masks must be a list of FlashMask values, got {parts or masks!r:.80}")
+    parts = listed("masks", masks, "FlashMask values")
+    if not all(isinstance(part, FlashMask) for part in parts):
+        raise TypeError(f"masks must be a list of FlashMask values, got {parts!r:.80}")
     if not parts:
         raise ValueError("masks must hold at least one FlashMask, got none")
     return parts

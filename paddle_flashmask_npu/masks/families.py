@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import MAX_TOKENS, integer, integer_list
+from ..checks import MAX_TOKENS, integer, integer_list, listed
 from .runs import Ints, diagonal_rows
 from .value import FlashMask, from_runs
 
@@ -43,8 +43,7 @@ def shared_question(documents: Iterable[Any]) -> FlashMask:
 
     Each document is a list of lengths: its prompt's, then each answer's.
     """
-    if not isinstance(documents, Iterable):
-        raise TypeError(f"documents must be a list of [prompt length, answer length, ...], got {documents!r}")
+    documents = listed("documents", documents, "[prompt length, answer length, ...]")
     parts = [integer_list(f"documents[{n}]", lengths) for n, lengths in enumerate(documents)]
     counts = np.array([len(lengths) for lengths in parts if len(lengths)], np.int64)
     lengths = _lengths("documents", np.concatenate([counts[:0], *parts]))
@@ -103,14 +102,13 @@ def qk_sparse(length: int, *, dropped_keys: Any = (), dropped_rows: tuple[int, i
 
 def eviction(expiry: Any) -> FlashMask:
     """``j <= i < expiry[j]``."""
-    expiry = integer_list("expiry", expiry, maximum=2**63 - 1)
-    return _causal_until(np.minimum(expiry, integer("the length of expiry", len(expiry), maximum=MAX_TOKENS)))
+    expiry = integer_list("expiry", expiry, maximum=2**63 - 1, longest=MAX_TOKENS)
+    return _causal_until(np.minimum(expiry, len(expiry)))
 
 
 def hash_sparse(buckets: Any) -> FlashMask:
     """``j <= i``, and ``buckets[i] == buckets[j]``. The tokens must come sorted by bucket."""
-    buckets = integer_list("buckets", buckets, minimum=-(2**63), maximum=2**63 - 1)
-    integer("the length of buckets", len(buckets), maximum=MAX_TOKENS)
+    buckets = integer_list("buckets", buckets, minimum=-(2**63), maximum=2**63 - 1, longest=MAX_TOKENS)
     falls = np.flatnonzero(buckets[1:] < buckets[:-1])
     if falls.size:
         at = falls[0] + 1
@@ -128,7 +126,7 @@ def _size(length: int, num_queries: int | None = None) -> tuple[int, int]:
 
 
 def _lengths(name: str, lengths: Any) -> Ints:
-    checked = integer_list(name, lengths)
+    checked = integer_list(name, lengths, longest=MAX_TOKENS)
     if checked.sum() > MAX_TOKENS:
         raise ValueError(f"{name} add up to {checked.sum()} tokens; a sequence has at most {MAX_TOKENS}")
     return checked

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ..checks import one_of
 from . import families
 from .value import FlashMask
 
@@ -49,6 +50,4 @@ FAMILIES = tuple(_BUILDERS)
 
 def example(family: str, lengths: Sequence[int]) -> FlashMask:
     """A mask of ``sum(lengths)`` tokens. ``lengths`` are its documents, blocks or buckets, if it has any."""
-    if family not in _BUILDERS:
-        raise ValueError(f"family must be one of {', '.join(FAMILIES)}, got {family!r}")
-    return _BUILDERS[family](sum(lengths), lengths)
+    return _BUILDERS[one_of("family", family, FAMILIES)](sum(lengths), lengths)

@@ -208,10 +208,7 @@ def _within_window(
 
 def _positions(name: str, choice: Any, size: int) -> Ints:
     if not isinstance(choice, slice):
-        chosen = integer_list(name, choice, maximum=size - 1)
-        if len(chosen) > MAX_TOKENS:
-            raise ValueError(f"{name} must choose at most {MAX_TOKENS} positions, got {len(chosen)}")
-        return chosen
+        return integer_list(name, choice, maximum=size - 1, longest=MAX_TOKENS)
     try:
         return np.arange(*choice.indices(size))
     except (TypeError, ValueError):

@@ -11,7 +11,7 @@ from paddle import Tensor, nn
 from .. import backends
 from ..attention import flashmask_attention, varlen_attention
 from ..backends.selection import Selection, key_ranges
-from ..checks import MAX_HEAD_DIM, MAX_TOKENS, integer, real
+from ..checks import MAX_HEAD_DIM, MAX_TOKENS, flag, integer, real
 from ..masks.varlen import _checked as checked_cu_seqlens
 from ..tensors import FLOAT_DTYPES, autocast_dtype, without_autocast
 from .autograd import attend_selected
@@ -103,7 +103,7 @@ class NativeSparseAttention(nn.Layer):
             cu_seqlens = np.arange(0, tokens + 1, length)
         layout = layout_of(checked_cu_seqlens("cu_seqlens", cu_seqlens, tokens), tokens, self._sizes)
         out, blocks = self._attend(hidden_states, layout, autocast_dtype() or hidden_states.dtype)
-        return [out, blocks.clone()] if return_topk_indices else out
+        return [out, blocks.clone()] if flag("return_topk_indices", return_topk_indices) else out
 
     @without_autocast
     def _attend(self, hidden_states: Tensor, layout: Layout, dtype: Any) -> tuple[Tensor, Tensor]:

@@ -60,6 +60,7 @@ def nsa_selected_attention(
     lists = checked_lists(topk_indices, sizes.queries, sizes.kv_heads)
     block_size = integer("block_size", block_size, minimum=1, maximum=MAX_TOKENS)
     scale = sizes.dim**-0.5 if softmax_scale is None else real("softmax_scale", softmax_scale)
+    flag("return_softmax_lse", return_softmax_lse)
     if not isinstance(align, str) or align not in ("bottom_right", "top_left"):
         raise ValueError(f"align must be 'bottom_right' or 'top_left', got {align!r}")
     backends.check_name(backend)

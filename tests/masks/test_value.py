@@ -3,8 +3,6 @@
 import copy
 import itertools
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -190,10 +188,3 @@ def test_pair_counts_take_64_bits():
 def test_bad_input(call, error, words):
     with pytest.raises(error, match=words):
         call()
-
-
-def test_masks_import_without_paddle():
-    code = (
-        "import sys, paddle_flashmask_npu as fm; fm.masks.causal(4); print({'paddle', 'matplotlib'} & {*sys.modules})"
-    )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

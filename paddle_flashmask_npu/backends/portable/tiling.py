@@ -9,8 +9,8 @@ import paddle
 from paddle import Tensor
 
 from ...masks import FlashMask
-from ...masks.tiles import live_tiles
-from ..contract import BLOCK, Scores
+from ...masks.tiles import BLOCK, live_tiles
+from ..contract import Scores
 
 TILE_CELLS = 2**20
 """The most scores that a tile holds over its batch rows and heads, unless it is already the smallest."""
