@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ....masks.positions import Positions
 from ....masks.runs import Ints
+from ....masks.tiles import BLOCK
 from ....masks.value import FlashMask, Immutable
 from . import cuts, dense, packed
 from .calls import PREFIX_SHAPE, TRIANGLE_SHAPE, Call, DenseCall, Mode, PackedCall
@@ -19,8 +20,6 @@ from .limits import BIAS_COST, MASK_COST, Limits
 from .pieces import Pieces, find_pieces, joined, runs_of, with_prefixes
 
 LIMITS = Limits()
-BLOCK = 128
-"""The side of a block in a block mask, as in the backends' contract, which needs Paddle."""
 _PLANS_KEPT = 8
 """For each mask. Plans differ by their terms, and a block mask may be new at every step."""
 _FEW_CALLS, _MANY_CALLS = 8, 64
