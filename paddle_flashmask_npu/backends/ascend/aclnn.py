@@ -124,7 +124,7 @@ def _tensor_handle(tensor: Tensor) -> int | None:
     )
 
 
-def _ints(values: Sequence[int]) -> Any:
+def _ints(values: Sequence[Any]) -> Any:
     return (c_int64 * len(values))(*values)
 
 
