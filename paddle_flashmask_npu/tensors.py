@@ -1,10 +1,12 @@
 """Small things about Paddle tensors that every layer needs."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import paddle
+from numpy.typing import NDArray
 from paddle import Tensor
 
 P = ParamSpec("P")
@@ -23,7 +25,7 @@ def device_type(tensor: Tensor) -> str:
         return "cpu"
     if place.is_custom_place():
         return str(place.custom_device_type())
-    return str(place).removeprefix("Place(").rstrip(")").partition(":")[0]
+    return device_name(place).partition(":")[0]
 
 
 # paddle.empty and paddle.full can only use the current device before Paddle 3.2, and take three times as long.
@@ -33,6 +35,21 @@ def empty(shape: Sequence[int], dtype: Any, place: Any) -> Tensor:
 
 def full(shape: Sequence[int], value: float, dtype: Any, place: Any) -> Tensor:
     return paddle._C_ops.full(shape, float(value), dtype, place)
+
+
+def on_device(array: NDArray[Any], place: Any) -> Tensor:
+    """A copy, never to be changed, of a host array. An upload waits for the device, so equal arrays share one."""
+    return _uploaded(array.tobytes(), array.dtype, array.shape, device_name(place))
+
+
+def device_name(place: Any) -> str:
+    """``"cpu"`` or ``"npu:0"``, which unlike a place can be the key of a cache."""
+    return str(place).removeprefix("Place(").rstrip(")")
+
+
+@lru_cache(32)
+def _uploaded(contents: bytes, dtype: Any, shape: tuple[int, ...], device: str) -> Tensor:
+    return paddle.to_tensor(np.frombuffer(contents, dtype).reshape(shape), place=device)
 
 
 def autocast_dtype() -> Any:

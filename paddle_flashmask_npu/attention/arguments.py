@@ -12,7 +12,7 @@ from ..checks import MAX_HEAD_DIM, MAX_TOKENS, host_array, one_of, real
 from ..masks import FlashMask
 from ..masks.positions import Positions
 from ..masks.tiles import BLOCK
-from ..tensors import FLOAT_DTYPES, autocast_dtype
+from ..tensors import FLOAT_DTYPES, autocast_dtype, on_device
 
 BATCHED = ("batch", "length", "heads", "dim")
 PACKED = ("tokens", "heads", "dim")
@@ -47,7 +47,8 @@ def checked_inputs(query: Any, key: Any, value: Any, layout: tuple[str, ...]) ->
         raise _shape_error(f"must have dims in 1..{MAX_HEAD_DIM} and at most {MAX_TOKENS} tokens", q, k, v)
 
     place = query.place
-    if not (place._equals(key.place) and place._equals(value.place)):
+    # An empty tensor can drift to the CPU.
+    if not (place._equals(key.place) and place._equals(value.place)) and 0 not in (*q, *k):
         raise ValueError(f"query, key and value must be on one device, got {place}, {key.place} and {value.place}")
     low_precision = None if place.is_cpu_place() else autocast_dtype()
     if low_precision is not None:
@@ -113,7 +114,7 @@ def checked_slopes(slopes: Any, batch: int, heads: int, place: Any) -> Tensor:
         array = host_array("alibi_slopes", slopes)
         if not (np.abs(array) < 3.4e38).all():
             raise ValueError(f"alibi_slopes must be finite, got {array.tolist()!r:.80}")
-        slopes = paddle.to_tensor(array.astype(np.float32), place=place)
+        slopes = on_device(array.astype(np.float32), place)
     if list(slopes.shape) not in ([heads], [1, heads], [batch, heads]):
         raise ValueError(f"alibi_slopes must be [heads] or [batch, heads] = [{batch}, {heads}], got {slopes.shape}")
     return slopes.detach().astype("float32").reshape([-1, heads]).contiguous()

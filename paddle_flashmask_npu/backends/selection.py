@@ -4,11 +4,9 @@ As in `contract`, the arguments have been checked, no axis is empty, and gradien
 are ``[1, tokens, heads, dim]``, of one dtype, with any strides.
 """
 
-from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
-import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
@@ -73,18 +71,3 @@ def key_ranges(query_bounds: Ints, key_bounds: Ints, queries: int, causal: bool,
         shifts = key_bounds - query_bounds if align == "top_left" else key_ends - query_bounds - counts
         limit = (np.arange(1, queries + 1) + shifts.repeat(counts)).clip(first, limit)
     return first.astype(np.int32), limit.astype(np.int32)
-
-
-def on_device(array: NDArray[Any], place: Any) -> Tensor:
-    """A copy, never to be changed, of a table that follows from the lengths. A model's layers share one upload."""
-    return _uploaded(array.tobytes(), array.dtype, array.shape, device_name(place))
-
-
-def device_name(place: Any) -> str:
-    """``"cpu"`` or ``"npu:0"``, which unlike a place can be the key of a cache."""
-    return str(place).removeprefix("Place(").rstrip(")")
-
-
-@lru_cache(32)
-def _uploaded(contents: bytes, dtype: Any, shape: tuple[int, ...], device: str) -> Tensor:
-    return paddle.to_tensor(np.frombuffer(contents, dtype).reshape(shape), place=device)

@@ -66,8 +66,9 @@ class Checkup:
     def _check_ascend_calls(self) -> None:
         self._say("\nAscend operator calls (each kind, forward and backward, against the portable backend)")
         try:
-            for name, problem in import_module("..backends.ascend", __package__).first_use_checks():
-                self._fail(name, problem) if problem else self._say(f"  {name:23} ok")
+            for module in ("..backends.ascend", "..backends.ascend.selected"):
+                for name, problem in import_module(module, __package__).first_use_checks():
+                    self._fail(name, problem) if problem else self._say(f"  {name:23} ok")
         except Exception as error:
             self._fail("the remaining calls", f"{type(error).__name__}: {error}")
 

@@ -12,8 +12,8 @@ from .value import FlashMask, from_runs
 
 def checked_bounds(cu_seqlens_q: Any, cu_seqlens_k: Any, num_queries: int, num_keys: int) -> tuple[Ints, Ints]:
     """Both cumulative lengths, as int64 ``[sequences + 1]``."""
-    query_bounds = _checked("cu_seqlens_q", cu_seqlens_q, num_queries)
-    key_bounds = _checked("cu_seqlens_k", cu_seqlens_k, num_keys)
+    query_bounds = checked_cu_seqlens("cu_seqlens_q", cu_seqlens_q, num_queries)
+    key_bounds = checked_cu_seqlens("cu_seqlens_k", cu_seqlens_k, num_keys)
     if len(query_bounds) != len(key_bounds):
         raise ValueError(
             "cu_seqlens_q and cu_seqlens_k must describe the same number of sequences, "
@@ -22,7 +22,7 @@ def checked_bounds(cu_seqlens_q: Any, cu_seqlens_k: Any, num_queries: int, num_k
     return query_bounds, key_bounds
 
 
-def _checked(name: str, cu_seqlens: Any, tokens: int) -> Ints:
+def checked_cu_seqlens(name: str, cu_seqlens: Any, tokens: int) -> Ints:
     bounds = integer_list(name, cu_seqlens, maximum=tokens)
     if not bounds.size or bounds[0] != 0:
         raise ValueError(f"{name} must start with 0, as [0, 3, 5] does for lengths 3 and 2, got {bounds[:8].tolist()}")

@@ -7,8 +7,7 @@ import paddle
 from einops import rearrange
 from paddle import Tensor
 
-from ..backends.selection import on_device
-from ..tensors import full
+from ..tensors import full, on_device
 from .layout import BlockSizes, Layout
 
 STEP_CELLS = 2**21

@@ -12,7 +12,7 @@ from .. import backends
 from ..attention import flashmask_attention, varlen_attention
 from ..backends.selection import Selection, key_ranges
 from ..checks import MAX_HEAD_DIM, MAX_TOKENS, flag, integer, real
-from ..masks.varlen import _checked as checked_cu_seqlens
+from ..masks.varlen import checked_cu_seqlens
 from ..tensors import FLOAT_DTYPES, autocast_dtype, without_autocast
 from .autograd import attend_selected
 from .choice import choose_blocks

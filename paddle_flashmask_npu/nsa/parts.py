@@ -12,9 +12,8 @@ import paddle
 from einops import rearrange
 from paddle import Tensor, nn
 
-from ..backends.selection import device_name, on_device
 from ..masks.runs import Ints
-from ..tensors import device_type, without_autocast
+from ..tensors import device_name, device_type, on_device, without_autocast
 
 
 class Projection(nn.Linear):

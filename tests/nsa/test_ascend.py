@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu import backends
 from paddle_flashmask_npu.backends import selfcheck
-from paddle_flashmask_npu.backends.ascend import aclnn
+from paddle_flashmask_npu.backends.ascend import aclnn, selected
 
 from .. import fake_ascend
 from ..harness import normal, to_numpy
@@ -148,3 +148,9 @@ def test_the_layer_runs_on_the_operators_without_waiting(dtype):
     # The compressors gather along axis 0, and never one row twice.
     assert [kernel for kernel in seen.unsound_kernels if not kernel.startswith("gather_grad")] == []
     assert_close(to_numpy(out), to_numpy(peer(x, bounds)), dtype)
+
+
+def test_the_checks_that_doctor_runs_pass_and_can_fail():
+    assert [problem for _, problem in selected.first_use_checks()] == [None] * 4
+    with fake_ascend.wrong_results("NsaSelectedAttentionGrad", output="dk"):
+        assert "the gradient of key" in next(selected.first_use_checks())[1]

@@ -136,9 +136,7 @@ def test_hidden_keys_have_no_effect(backend, extreme):
 
 
 @pytest.mark.parametrize(("lengths", "count"), [([(3, 0)], 2), ([(0, 3)], 2), ([(0, 0)], 2), ([(3, 3)], 0)])
-def test_empty_axes(backend, lengths, count, device):
-    if device == "npu" and count:
-        pytest.skip("the test double leaves empty tensors on the CPU")
+def test_empty_axes(backend, lengths, count):
     case = random_case(lengths, 2, count)
     out, lse = attend(case, *case.inputs, return_softmax_lse=True, backend=backend)
     out.backward(case.grad_out)  # In Paddle 3.0, paddle.grad crashes in a PyLayer with an empty output.

@@ -5,7 +5,9 @@ that can see all its slots' worth of keys must list no block after its own, and 
 0, 1, 2 and so on, whatever it lists. Only filled lists (see `Selection.filled`) can be put in that form.
 """
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,11 +16,11 @@ from einops import rearrange
 from paddle import Tensor
 
 from ...masks.runs import Ints
-from ...tensors import FLOAT_DTYPES, empty, full, without_autocast
+from ...tensors import FLOAT_DTYPES, empty, full, on_device, without_autocast
 from .. import selfcheck
 from ..contract import Gradients
 from ..portable import selected as portable
-from ..selection import Selection, key_ranges, on_device
+from ..selection import Selection, key_ranges
 from . import aclnn, operator
 from .tokens import spread, take
 
@@ -47,11 +49,10 @@ def refusal(query: Tensor, key: Tensor, value: Tensor, selection: Selection) -> 
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, selection: Selection) -> tuple[Tensor, Tensor]:
-    call, dtype = _Call(selection, query.place), query.dtype
+    call = _Call(selection, query.place)
     # CANN has different kernels for different counts and sizes.
-    kind = "causal" if call.mode == _TOP_LEFT_CAUSAL else "two-way"
-    name = f"Ascend's {kind} NSA call on {call.count} blocks of {selection.block_size} in {FLOAT_DTYPES[dtype]}"
-    selfcheck.require(name, query.place, partial(_mismatch, call, dtype))
+    kind = call.mode == _TOP_LEFT_CAUSAL, call.count, call.size, query.dtype
+    selfcheck.require(_name(*kind), query.place, partial(_mismatch, *kind, query.place))
     return call.forward(query, key, value)
 
 
@@ -158,9 +159,19 @@ def _moved(tokens: Tensor, sources: Ints, targets: Ints, count: int) -> Tensor:
     return take(spread(tokens, slice(0, tokens.shape[0]), tokens.shape[0] + 1), on_device(index, tokens.place))
 
 
-def _mismatch(like: _Call, dtype: Any) -> str | None:
+def first_use_checks() -> Iterator[tuple[str, str | None]]:
+    """If this CANN has the operator, a small call of each kind on the current device, and what went wrong, or None."""
+    if aclnn.has(FORWARD, BACKWARD):
+        for causal, dtype in product((True, False), (paddle.bfloat16, paddle.float16)):
+            yield _name(causal, 2, 64, dtype), _mismatch(causal, 2, 64, dtype, paddle.empty([1]).place)
+
+
+def _name(causal: bool, count: int, size: int, dtype: Any) -> str:
+    return f"Ascend's {'causal' if causal else 'two-way'} NSA call on {count} blocks of {size} in {FLOAT_DTYPES[dtype]}"
+
+
+def _mismatch(causal: bool, count: int, size: int, dtype: Any, place: Any) -> str | None:
     """Beside the portable backend, on one sequence with a block to spare and one without."""
-    size, count, place, causal = like.size, like.count, like.place, like.mode == _TOP_LEFT_CAUSAL
     key_bounds = np.cumsum([0, size * count + 9, 5] if causal else [0, size * count + size, size * count])
     query_bounds = key_bounds if causal else np.array([0, 9, 14])
     queries, keys = int(query_bounds[-1]), int(key_bounds[-1])

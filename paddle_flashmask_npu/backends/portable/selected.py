@@ -11,10 +11,10 @@ import paddle
 from einops import rearrange
 from paddle import Tensor
 
-from ...tensors import full, without_autocast
+from ...tensors import full, on_device, without_autocast
 from ..contract import Gradients
 from ..merge import LOWEST, softmax_weight
-from ..selection import Selection, on_device
+from ..selection import Selection
 
 STEP_CELLS = 2**21
 """The most numbers in one array of a step, unless the keys themselves are more."""

@@ -10,6 +10,7 @@ from paddle import Tensor
 
 from ...masks import FlashMask
 from ...masks.tiles import BLOCK, live_tiles
+from ...tensors import on_device
 from ..contract import Scores
 
 TILE_CELLS = 2**20
@@ -62,7 +63,7 @@ class Tiling:
                 lambda: [upload(np.arange(batch), "int64"), upload(np.arange(heads) + scores.first_head, "int64")],
             )
         if scores.block_mask is not None:
-            self._blocks = upload(_each_head(scores.block_mask, heads), "int32")
+            self._blocks = on_device(_each_head(scores.block_mask, heads).astype(np.int32), place)
 
     def strip(self, batch: int, row: int) -> Iterator[tuple[int, Tile]]:
         """The live tiles of ``self.batches[batch]`` and ``self.rows[row]``, each with its number in ``columns``."""
