@@ -49,9 +49,14 @@ def model_folder(name):
 
 
 def load_model(trainer, folder):
-    options = {"convert_from_torch": True} if trainer == "paddlenlp" else {"fuse_rms_norm": False}
-    auto_model = import_module(f"{trainer}.transformers").AutoModelForCausalLM
-    return auto_model.from_pretrained(str(folder), dtype="float32", **options)
+    models = import_module(f"{trainer}.transformers")
+    if trainer == "paddlenlp":
+        return models.AutoModelForCausalLM.from_pretrained(str(folder), dtype="float32", convert_from_torch=True)
+    config = models.AutoConfig.from_pretrained(str(folder))
+    config.fuse_rms_norm = False  # That kernel needs a GPU.
+    return models.AutoModelForCausalLM.from_pretrained(
+        str(folder), config=config, dtype="float32", load_checkpoint_format=None
+    )
 
 
 class JsonLines(paddle.io.Dataset):
@@ -105,8 +110,8 @@ def training_arguments(library, options):
         own = {"context_parallel_degree": options.context_parallel}
     else:
         own = {"sep_parallel_size": options.context_parallel, "save_checkpoint_format": None}
-        if options.context_parallel > 1:
-            own["max_grad_norm"] = 0  # Across such ranks, PaddleFormers can clip only in mixed precision.
+        if paddle.distributed.get_world_size() > 1:
+            own["max_grad_norm"] = 0  # Among several ranks, PaddleFormers can clip only in mixed precision.
     return library.TrainingArguments(
         output_dir=options.output,
         device=paddle.get_device().partition(":")[0],

@@ -1,5 +1,6 @@
 """Training runs that must give the same results on one rank and on two."""
 
+from importlib import import_module
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from paddle_flashmask_npu.parallel import ContextParallel
 from .trainers import (
     INDICES,
     IS_NLP,
+    NAME,
     Samples,
     decoder_of,
     documents,
@@ -96,6 +98,10 @@ def check_refusals(folder):
     hooks.enable(scored)
     with pytest.raises(ValueError, match=r"Sequential trains 1\.weight"):
         attempt(scored, hooks.FlashMaskCallback())
+    args = training_arguments(folder, **CONTEXT)
+    args.sharding = [import_module(f"{NAME}.trainer.trainer_utils").ShardingOption("stage2")]  # It takes four ranks.
+    with pytest.raises(ValueError, match="sharding='stage2'"):
+        hooks.FlashMaskCallback().on_train_begin(args, None, None, model=enabled_model(), train_dataloader=None)
 
 
 def context_parallel(folder):

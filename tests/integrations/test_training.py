@@ -71,7 +71,8 @@ def test_a_resumed_run_sees_the_same_batches(tmp_path):
     assert whole.batches[:6] != whole.batches[6:12] != whole.batches[12:]
     assert resumed.batches == whole.batches[8:]
     assert_close(resumed.losses, whole.losses[4:])
-    assert [log["mask_sparsity"] for log in resumed.logs[:-1]] == [log["mask_sparsity"] for log in whole.logs[4:-1]]
+    sparsities = [[log["mask_sparsity"] for log in each.logs if "loss" in log] for each in (resumed, whole)]
+    assert sparsities[0] == sparsities[1][4:]
 
 
 def test_the_examples_in_the_docs(tmp_path):

@@ -24,12 +24,12 @@ from paddle_flashmask_npu import integrations
 
 DOCUMENTS_AT_8K = np.array([1311, 97, 2460, 533, 1790, 41, 868, 1092])
 MODEL = {
-    "vocab_size": 2048,
-    "hidden_size": 256,
-    "intermediate_size": 688,
+    "vocab_size": 1024,
+    "hidden_size": 128,
+    "intermediate_size": 344,
     "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
     "max_position_embeddings": 8192,
 }
 
