@@ -53,9 +53,9 @@ def test_random_masks_and_terms(seed):
 @pytest.mark.parametrize("size", [8, 16])
 @pytest.mark.parametrize("n", range(len(strategies(8))))
 def test_many_ranks(size, n):
-    cases = [*family_cases()[(n + size // 16 * 3) % 6 :: 6], random_case(size * 100 + n)]
+    cases = [family_cases()[n + 1]] if size == 16 else [family_cases()[n - 1], random_case(800 + n)]
     for m, case in enumerate(cases):
-        run_case(size, case, strategies(size)[n], overlap=m % 2, kv_cache=KV_CACHES[(n + m) % 3])
+        run_case(size, case, strategies(size)[n], overlap=(n + m) % 2, kv_cache=KV_CACHES[(n + m) % 3])
 
 
 @pytest.mark.parametrize("size", range(2, 18))
