@@ -51,7 +51,7 @@ def integer_list(
     return array.astype(np.int64)
 
 
-def integer(name: str, value: Any, *, minimum: int = 0, maximum: int | None = None) -> int:
+def integer(name: str, value: Any, *, minimum: float = 0, maximum: int | None = None) -> int:
     """A whole number within the given bounds."""
     if isinstance(value, (bool, np.bool_)) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {_describe(value)}")

@@ -113,7 +113,7 @@ def sequence_parallel_pad_inputs(
 def prepare_flashmask_inputs(
     input_ids: Any,
     position_ids: Any = None,
-    pad_token_id: int = 0,
+    pad_token_id: int | None = 0,
     sequence_parallel: bool = False,
     sp_size: int = 8,
     *,
@@ -140,7 +140,8 @@ def prepare_flashmask_inputs(
     """
     padded_ids = integers("input_ids", input_ids)
     require_batch("input_ids", padded_ids.shape)
-    pad_token_id = token_id("pad_token_id", pad_token_id)
+    # Many tokenizers have no pad id, and with a mask it would only fill a tail that nobody sees.
+    pad_token_id = token_id("pad_token_id", 0 if pad_token_id is None and attention_mask is not None else pad_token_id)
     ranks = _rank_count(sp_size) if flag("sequence_parallel", sequence_parallel) else 1
     if attention_mask is None:
         documents = documents_from_pad_id(padded_ids, pad_token_id)

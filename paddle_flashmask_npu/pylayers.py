@@ -8,10 +8,12 @@ import paddle
 from .checks import MAX_ROWS, integer, integer_list
 from .data.rows import add_rows, first_repeat, put_rows, take_rows
 from .data.tensors import require_tensor
+from .gradients import guarded
 
 __all__ = ["IndexFirstAxis", "IndexPutFirstAxis", "index_first_axis", "index_put_first_axis"]
 
 
+@guarded
 class IndexFirstAxis(paddle.autograd.PyLayer):
     """The PyLayer behind `index_first_axis`."""
 
@@ -27,6 +29,7 @@ class IndexFirstAxis(paddle.autograd.PyLayer):
         return add_rows(grad_output, ctx.rows, ctx.count), *ctx.other_gradients
 
 
+@guarded
 class IndexPutFirstAxis(paddle.autograd.PyLayer):
     """The PyLayer behind `index_put_first_axis`."""
 

@@ -11,7 +11,7 @@ from .pages import ROOT
 
 PACKAGE = "paddle_flashmask_npu"
 LAYERS = [
-    {"checks", "tensors"},
+    {"checks", "gradients", "tensors"},
     {"masks", "data"},
     {"backends", "pylayers", "alibi", "packing"},
     {"attention", "padding", "collator"},

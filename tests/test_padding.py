@@ -248,3 +248,10 @@ def test_cu_seqlens_from_position_ids(positions, bounds, longest):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_tokenizer_without_a_pad_id_needs_a_mask():
+    batch = fm.prepare_flashmask_inputs([[0, 2, 9]], pad_token_id=None, attention_mask=[[1, 1, 0]])
+    assert batch["input_ids"].tolist() == [[0, 2]]
+    with pytest.raises(TypeError, match="pad_token_id"):
+        fm.prepare_flashmask_inputs([[0, 2, 9]], pad_token_id=None)

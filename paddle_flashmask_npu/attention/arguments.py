@@ -32,6 +32,8 @@ def checked_inputs(query: Any, key: Any, value: Any, layout: tuple[str, ...]) ->
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a paddle.Tensor in dynamic-graph mode, got {type(tensor).__name__}")
+        if not tensor.is_dense():
+            raise _not_dense(name)
     q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
     if not len(q) == len(k) == len(v) == len(layout):
         raise _shape_error(f"must each be [{', '.join(layout)}]", q, k, v)
@@ -62,6 +64,13 @@ def checked_inputs(query: Any, key: Any, value: Any, layout: tuple[str, ...]) ->
     if layout is PACKED:
         return query.unsqueeze(0), key.unsqueeze(0), value.unsqueeze(0), Sizes(1, q[0], k[0], q[1], k[1], q[2])
     return query, key, value, Sizes(q[0], q[1], k[1], q[2], k[2], q[3])
+
+
+def _not_dense(name: str) -> TypeError:
+    return TypeError(
+        f"{name} must be an ordinary tensor, got a sparse, distributed or uninitialised one; "
+        "pass its dense form, or this rank's local tensor"
+    )
 
 
 def _shape_error(rule: str, *shapes: tuple[int, ...]) -> ValueError:
@@ -164,5 +173,7 @@ def _check_float_tensor(name: str, tensor: Any, place: Any) -> None:
     if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_DTYPES:
         received = f"{type(tensor).__name__} of {tensor.dtype}" if hasattr(tensor, "dtype") else type(tensor).__name__
         raise TypeError(f"{name} must be a paddle.Tensor of float32, bfloat16 or float16, got {received}")
-    if not tensor.place._equals(place):
+    if not tensor.is_dense():
+        raise _not_dense(name)
+    if not tensor.place._equals(place) and tensor.size:
         raise ValueError(f"{name} must be on the query's device, {place}, got {tensor.place}")

@@ -1,6 +1,5 @@
 """One differentiable attention call, on any backend."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -8,6 +7,7 @@ from paddle import Tensor
 
 from .. import backends
 from ..backends.contract import Backend, Gradients, Scores
+from ..gradients import guarded, save_tensors, saved_tensors
 from ..tensors import device_type, full, without_autocast
 from .sinks import sink_gradient, with_sink
 
@@ -22,7 +22,8 @@ def attend(
         chosen = backends.choose(backend, device_type(query), query, key, value, scores)
     frozen = query.stop_gradient and key.stop_gradient and value.stop_gradient and not scores.bias_needs_grad
     if not paddle.is_grad_enabled() or (frozen and (sink is None or sink.stop_gradient)):
-        return _forward(chosen, query, key, value, scores, sink)
+        out, lse = _forward(chosen, query, key, value, scores, sink)
+        return out if sink is None else out.astype(query.dtype), lse
     call = _Call(chosen, scores)
     extras = (tensor for tensor in (scores.bias, sink) if tensor is not None)
     return _Attention.apply(call, query, key, value, *extras), call.lse
@@ -31,10 +32,10 @@ def attend(
 def _forward(
     backend: Backend, query: Tensor, key: Tensor, value: Tensor, scores: Scores, sink: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    """With a sink the output is still float32, since its gradient would sum the rounding errors of every row."""
     if sink is None:
         return backend.forward(query, key, value, scores)
-    out, lse = with_sink(*backend.forward(query, key, value, scores, partial=True), sink)
-    return out.astype(query.dtype), lse
+    return with_sink(*backend.forward(query, key, value, scores, partial=True), sink)
 
 
 class _Call:
@@ -47,6 +48,7 @@ class _Call:
         self.backend, self.scores = backend, scores
 
 
+@guarded
 class _Attention(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, call: _Call, query: Tensor, key: Tensor, value: Tensor, *extras: Tensor) -> Tensor:
@@ -56,7 +58,7 @@ class _Attention(paddle.autograd.PyLayer):
         out, call.lse = _forward(call.backend, query, key, value, call.scores, sink)
         save_tensors(ctx, (out, call.lse, *inputs), out)
         ctx.state = call.backend, call.scores, [x.stop_gradient for x in inputs]
-        return out
+        return out if sink is None else out.astype(query.dtype)
 
     @staticmethod
     @without_autocast
@@ -64,34 +66,16 @@ class _Attention(paddle.autograd.PyLayer):
         backend, scores, frozen = ctx.state
         out, lse, *inputs = saved_tensors(ctx)
         query, key, value, *extras = inputs
-        with paddle.no_grad():
-            grads = list(backend.backward(query, key, value, out, lse, grad_out.astype(out.dtype), scores))
-            if scores.bias is None:
-                grads.pop()
-            if len(extras) > (scores.bias is not None):
-                grads.append(sink_gradient(extras[-1], out, lse, grad_out))
-            return tuple(
-                None if stopped else grad.astype(tensor.dtype)
-                for grad, tensor, stopped in zip(grads, inputs, frozen, strict=True)
-            )
-
-
-def save_tensors(ctx: Any, tensors: Sequence[Tensor], out: Tensor) -> None:
-    """Keep tensors for a PyLayer's backward pass. The layer's output, ``out``, may be among them."""
-    # The output holds the layer's context. If that held the output too, only a backward pass would free the graph.
-    ctx.save_for_backward(*[tensor.detach() if tensor is out else tensor for tensor in tensors])
-    ctx.versions = [tensor.inplace_version for tensor in tensors]
-
-
-def saved_tensors(ctx: Any) -> Sequence[Tensor]:
-    """Paddle checks that its own operators' saved tensors are unchanged, and not a PyLayer's."""
-    saved = ctx.saved_tensor()
-    if any(tensor.inplace_version > version for tensor, version in zip(saved, ctx.versions, strict=True)):
-        raise RuntimeError(
-            "an input or output of attention was changed in place before its backward pass, which needs "
-            "the old values; use the operation's form without a trailing underscore, or clone the tensor first"
+        rounded_out, grad_out = out.astype(query.dtype), grad_out.astype(query.dtype)
+        grads = list(backend.backward(query, key, value, rounded_out, lse, grad_out, scores))
+        if scores.bias is None:
+            grads.pop()
+        if len(extras) > (scores.bias is not None):
+            grads.append(sink_gradient(extras[-1], out, lse, grad_out))
+        return tuple(
+            None if stopped else grad.astype(tensor.dtype)
+            for grad, tensor, stopped in zip(grads, inputs, frozen, strict=True)
         )
-    return saved
 
 
 class NothingVisible:

@@ -1,8 +1,8 @@
 """`flashmask_attention` and `varlen_attention`."""
 
+from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import paddle
 from einops import rearrange
 from paddle import Tensor
@@ -14,6 +14,7 @@ from ..masks.positions import whole_positions
 from ..masks.runs import Ints
 from ..masks.value import Window
 from ..masks.varlen import checked_bounds
+from ..tensors import empty
 from .arguments import BATCHED, PACKED, checked_inputs, checked_scores, checked_sink, checked_slopes
 from .autograd import attend
 from .given_masks import given_mask, given_varlen_mask
@@ -58,7 +59,7 @@ def flashmask_attention(
         return_softmax_lse: Also return the log-sum-exp, float32 ``[batch, heads, queries]``. It has no gradient.
         return_seed_offset: Also return the int64 pair that, as ``fixed_seed_offset``, repeats this dropout.
         fixed_seed_offset: A seed and an offset for dropout. By default they follow ``paddle.seed``.
-        rng_name: The name of a Paddle generator to draw the seed from.
+        rng_name: A named Paddle generator whose seed also shapes the pattern, such as a rank's own.
         training: False turns dropout off.
         name: Unused, as in Paddle's dynamic graphs.
         softmax_scale: The factor on ``q.k``. By default ``dim ** -0.5``.
@@ -143,7 +144,7 @@ def varlen_attention(
     sink = None if sink is None else checked_sink(sink, sizes.heads, place)
     slopes = None if alibi_slopes is None else checked_slopes(alibi_slopes, len(query_bounds) - 1, sizes.heads, place)
     scores = scores._replace(alibi_slopes=slopes)
-    if slopes is not None and slopes.shape[0] > 1:
+    if slopes is not None and slopes.shape[0] > 1 and sizes.queries and sizes.keys:
         out, lse = _sequence_by_sequence(query, key, value, scores, slopes, sink, backend, query_bounds, key_bounds)
     else:
         out, lse = attend(query, key, value, scores, sink, backend)
@@ -163,21 +164,31 @@ def _sequence_by_sequence(
     key_bounds: Ints,
 ) -> tuple[Tensor, Tensor]:
     """Each sequence has its own slopes, and a backend takes one set for a whole batch row."""
-    row_cuts = np.append(query_bounds[:-1], query.shape[1]).tolist()  # The last sequence takes the tail too.
+    # The last sequence takes the tails too, which the mask hides.
+    row_cuts, column_cuts = [*query_bounds[:-1].tolist(), query.shape[1]], [*key_bounds[:-1].tolist(), key.shape[1]]
+    pieces = zip(_cut(query, row_cuts), _cut(key, column_cuts), _cut(value, column_cuts), strict=True)
     outs, lses = [], []
-    for n in range(slopes.shape[0]):
-        rows, columns = slice(*row_cuts[n : n + 2]), slice(*key_bounds[n : n + 2].tolist())
-        if rows.start == rows.stop and (outs or query.shape[1]):
+    for n, (q, k, v) in enumerate(pieces):
+        rows, columns = slice(*row_cuts[n : n + 2]), slice(*column_cuts[n : n + 2])
+        if rows.start == rows.stop:
             continue
         part = scores._replace(
             mask=scores.mask.slice(rows, columns),
             positions=scores.positions.take(rows, columns),
             alibi_slopes=slopes[n : n + 1],
         )
-        out, lse = attend(query[:, rows], key[:, columns], value[:, columns], part, sink, backend)
+        out, lse = attend(q, k, v, part, sink, backend)
         outs.append(out.astype("float32"))  # Paddle's concat has no bfloat16 gradient on the CPU.
         lses.append(lse)
     return paddle.concat(outs, axis=1).astype(query.dtype), paddle.concat(lses, axis=2)
+
+
+def _cut(tensor: Tensor, cuts: list[int]) -> list[Tensor]:
+    """One split, because the gradient of each slice would be as large as the whole."""
+    sizes = [last - first for first, last in pairwise(cuts)]
+    parts = iter(paddle.split(tensor.astype("float32"), [size for size in sizes if size], axis=1))
+    nothing = empty([1, 0, *tensor.shape[2:]], tensor.dtype, tensor.place)
+    return [next(parts).astype(tensor.dtype) if size else nothing for size in sizes]
 
 
 def _results(out: Tensor, lse: Tensor | None, return_seed_offset: bool, dropout: Dropout | None) -> Any:

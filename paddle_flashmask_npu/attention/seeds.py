@@ -18,7 +18,7 @@ def draw_dropout(probability: Any, training: Any, fixed_seed_offset: Any, rng_na
         return None
     if fixed_seed_offset is None:
         # The device's generator is the one that recompute restores. Drawing from it here waits for nothing.
-        return Dropout(probability, _generator(rng_name, place).random() >> 1, 0)
+        return Dropout(probability, _generator(place).random() >> 1, _named_seed(rng_name) % 2**63)
     pair = integer_list("fixed_seed_offset", fixed_seed_offset, minimum=-(2**63), maximum=2**63 - 1)
     if len(pair) != 2:
         raise ValueError(f"fixed_seed_offset must be two integers, a seed and an offset, got {len(pair)}")
@@ -31,17 +31,22 @@ def seed_offset_tensor(dropout: Dropout | None) -> paddle.Tensor:
     return paddle.to_tensor(pair, dtype="int64", place=paddle.CPUPlace())
 
 
-def _generator(rng_name: Any, place: Any) -> Any:
+def _named_seed(rng_name: Any) -> int:
+    """Only its seed counts: recompute doesn't restore a named generator, so a draw from it would not repeat."""
     if not isinstance(rng_name, str):
         raise TypeError(f"rng_name must be a string, got {rng_name!r}")
     if rng_name:
         try:
-            return core.get_random_seed_generator(rng_name)
+            return int(core.get_random_seed_generator(rng_name).initial_seed())
         except (RuntimeError, ValueError):
             raise ValueError(
                 f"rng_name {rng_name!r} names no generator; register it with "
                 "paddle.framework.random.set_random_seed_generator, or leave it out"
             ) from None
+    return 0
+
+
+def _generator(place: Any) -> Any:
     if place.is_gpu_place():
         return core.default_cuda_generator(place.gpu_device_id())
     if place.is_xpu_place():

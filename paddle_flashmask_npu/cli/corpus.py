@@ -92,7 +92,9 @@ def _records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
 
 
 def _text_field(place: str, record: dict[str, Any]) -> str:
-    candidates = ["text"] if "text" in record else [name for name in record if isinstance(record[name], str | list)]
+    candidates = (
+        ["text"] if "text" in record else [name for name in record if isinstance(record[name], str | list | None)]
+    )
     if len(candidates) != 1:
         raise ValueError(f"{place}: no field 'text', only {list(record)}. Choose one or more with --field")
     return candidates[0]

@@ -149,7 +149,7 @@ def aligned_with_ids(name: str, values: np.ndarray, shape: tuple[int, ...]) -> n
     return values
 
 
-def token_id(name: str, value: int) -> int:
+def token_id(name: str, value: object) -> int:
     return integer(name, value, minimum=-MAX_ID, maximum=MAX_ID)
 
 

@@ -1,5 +1,6 @@
 """`FlashMask`: who may see whom, as an immutable value on the host."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import Any, TypeVar
@@ -187,7 +188,9 @@ def window_sides(size: Any) -> tuple[int, int]:
     sides = size if isinstance(size, (tuple, list)) else (size, size)
     if len(sides) != 2:
         raise ValueError(f"window_size must be an integer or (left, right), got {size!r}")
-    left, right = (MAX_TOKENS if side is None else integer("window_size", side) for side in sides)
+    left, right = (MAX_TOKENS if side is None else integer("window_size", side, minimum=-math.inf) for side in sides)
+    if min(left, right) < 0:
+        raise ValueError(f"window_size must be at least 0 on each side, or None to leave one open, got {size!r}")
     return min(left, MAX_TOKENS), min(right, MAX_TOKENS)
 
 

@@ -7,8 +7,8 @@ import paddle
 from paddle import Tensor
 
 from .. import backends
-from ..attention.autograd import save_tensors, saved_tensors
 from ..backends.selection import SelectedBackend, Selection
+from ..gradients import guarded, save_tensors, saved_tensors
 from ..tensors import device_type, without_autocast
 
 _BACKENDS_WITH_A_KERNEL = ("cpu", "ascend")
@@ -56,6 +56,7 @@ class _Call:
         self.backend, self.selection = backend, selection
 
 
+@guarded
 class _SelectedAttention(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, call: _Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -69,6 +70,5 @@ class _SelectedAttention(paddle.autograd.PyLayer):
     @without_autocast
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         saved = saved_tensors(ctx)
-        with paddle.no_grad():
-            grads = ctx.backend.backward(*saved, grad_out.astype(saved[0].dtype), ctx.selection)
+        grads = ctx.backend.backward(*saved, grad_out.astype(saved[0].dtype), ctx.selection)
         return tuple(None if stopped else grad for grad, stopped in zip(grads[:3], ctx.frozen, strict=True))

@@ -17,7 +17,7 @@ from ..tensors import FLOAT_DTYPES, autocast_dtype, without_autocast
 from .autograd import attend_selected
 from .choice import choose_blocks
 from .layout import BlockSizes, Layout, checked_sizes, layout_of
-from .parts import Compressor, Projection, rotate
+from .parts import Compressor, Projection, project, rotate
 
 _BRANCHES = 3  # Compressed, selected and sliding, in this order along each projection's output.
 
@@ -84,7 +84,8 @@ class NativeSparseAttention(nn.Layer):
         self.k_compressor = Compressor(self._sizes.compress_size, dim)
         self.v_compressor = Compressor(self._sizes.compress_size, value_dim)
 
-    def forward(self, hidden_states: Tensor, cu_seqlens: Any = None, *, return_topk_indices: bool = False) -> Any:
+    # Paddle's recompute refuses a keyword-only parameter.
+    def forward(self, hidden_states: Tensor, cu_seqlens: Any = None, return_topk_indices: bool = False) -> Any:
         """Attend within each document.
 
         Args:
@@ -108,17 +109,17 @@ class NativeSparseAttention(nn.Layer):
     @without_autocast
     def _attend(self, hidden_states: Tensor, layout: Layout, dtype: Any) -> tuple[Tensor, Tensor]:
         x = hidden_states.astype("float32").reshape([-1, self.hidden_size])
-        query = self.q_proj(x, dtype).reshape([-1, self.num_heads, self.head_dim])
+        query = project(self.q_proj, x, dtype).reshape([-1, self.num_heads, self.head_dim])
         query = rotate(query, layout.positions, self._theta)
-        keys, values = (_by_branch(project(x, dtype), self.num_kv_heads) for project in (self.k_proj, self.v_proj))
-        gates = _by_branch(nn.functional.sigmoid(self.gate_proj(x, dtype)), self.num_heads)
+        keys, values = (_by_branch(project(each, x, dtype), self.num_kv_heads) for each in (self.k_proj, self.v_proj))
+        gates = _by_branch(nn.functional.sigmoid(project(self.gate_proj, x, dtype)), self.num_heads)
 
         compressed, blocks = self._compressed(query, keys[0], values[0], layout, dtype)
         selected = self._selected(query, keys[1], values[1], blocks, layout, dtype)
         sliding = self._sliding(query, keys[2], values[2], layout, dtype)
         branches = zip(gates, (compressed, selected, sliding), strict=True)
         joined = paddle.add_n([gate * out.astype("float32") for gate, out in branches])
-        return self.o_proj(joined.flatten(1), dtype).reshape(hidden_states.shape).astype(dtype), blocks
+        return project(self.o_proj, joined.flatten(1), dtype).reshape(hidden_states.shape).astype(dtype), blocks
 
     def _compressed(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, dtype: Any

@@ -12,16 +12,21 @@ import paddle
 from einops import rearrange
 from paddle import Tensor, nn
 
+from ..gradients import guarded
 from ..masks.runs import Ints
 from ..tensors import device_name, device_type, on_device, without_autocast
 
 
 class Projection(nn.Linear):
-    def forward(self, x: Tensor, dtype: Any) -> Tensor:
-        """float32 ``[..., inputs]`` to float32 ``[..., outputs]``, multiplied in ``dtype`` if the device can."""
-        dtype = dtype if _can_multiply(device_type(x), dtype) else paddle.float32
-        product = paddle.matmul(x.astype(dtype), self.weight.astype(dtype)).astype("float32")
+    def forward(self, x: Tensor) -> Tensor:
+        """Multiplies in the dtype of ``x``, whatever the weight's, and gives float32."""
+        product = paddle.matmul(x, self.weight.astype(x.dtype)).astype("float32")
         return product if self.bias is None else product + self.bias.astype("float32")
+
+
+def project(layer: nn.Layer, x: Tensor, dtype: Any) -> Tensor:
+    """float32 to float32 through a `Projection` or a user's stand-in for one, in ``dtype`` if the device can."""
+    return layer(x.astype(dtype) if _can_multiply(device_type(x), dtype) else x).astype("float32")
 
 
 @cache
@@ -54,8 +59,8 @@ class Compressor(nn.Layer):
         parts = rearrange(members, "summaries (part stride) -> part (summaries stride)", stride=stride)
         gathered = paddle.stack([paddle.gather(tokens, rows, axis=0) for rows in on_device(parts, tokens.place)])
         runs = rearrange(gathered, "part (summaries stride) kv dim -> summaries kv (part stride) dim", stride=stride)
-        hidden = self.up_proj((runs + self.positions.astype("float32")).flatten(2), dtype)
-        return runs.mean(axis=2) + self.down_proj(nn.functional.silu(hidden), dtype)
+        hidden = project(self.up_proj, (runs + self.positions.astype("float32")).flatten(2), dtype)
+        return runs.mean(axis=2) + project(self.down_proj, nn.functional.silu(hidden), dtype)
 
 
 def rotate(x: Tensor, positions: Ints, theta: float | None) -> Tensor:
@@ -68,6 +73,7 @@ def rotate(x: Tensor, positions: Ints, theta: float | None) -> Tensor:
     return _Rotation.apply(x, cos, sin)
 
 
+@guarded
 class _Rotation(paddle.autograd.PyLayer):
     """A rotation's gradient is the opposite rotation, so nothing of ``x`` has to be kept."""
 

@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from ..checks import integer, integer_list
+from ..gradients import guarded
 from ..tensors import full, without_autocast
 from .agreement import Facts
 from .planning.plan import Plan
@@ -60,6 +61,7 @@ def move(tensor: Tensor, forward: Move, backward: Move) -> Tensor:
     return _Move.apply(tensor, _owning(forward), _owning(backward))
 
 
+@guarded
 class _Move(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, forward: Move, backward: Move) -> Tensor:

@@ -72,9 +72,14 @@ def test_auto_cast(level, dtype, backend, device):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_recompute_draws_the_same_dropout(reentrant, backend):
+@pytest.mark.parametrize("named", [True, False])
+def test_recompute_draws_the_same_dropout(reentrant, named, backend):
+    name = f"recomputed {reentrant} {backend}" if named else ""
+    if named:
+        paddle.base.core.set_random_seed_generator(name, 5)
+
     def layer(*inputs):
-        return fm.flashmask_attention(*inputs, causal=True, dropout=0.4, backend=backend) ** 2
+        return fm.flashmask_attention(*inputs, causal=True, dropout=0.4, rng_name=name, backend=backend) ** 2
 
     def gradients(run):
         paddle.seed(11)
@@ -100,10 +105,12 @@ def test_what_controls_dropout(backend):
     assert run(fixed_seed_offset=seed)[0] == first != run(fixed_seed_offset=(int(seed[0]), 4))[0]
     assert run(training=False)[0] == fm.flashmask_attention(*inputs, backend=backend).numpy().tobytes()
 
-    named = paddle.base.core.set_random_seed_generator(f"attention on {backend}", 5)
-    first = run(rng_name=f"attention on {backend}")[0]
-    named.manual_seed(5)
-    assert run(rng_name=f"attention on {backend}")[0] == first != run(rng_name=f"attention on {backend}")[0]
+    by_name = []
+    for rank, seed in enumerate((5, 5, 6)):
+        paddle.base.core.set_random_seed_generator(f"{backend} {rank}", seed)
+        paddle.seed(3)
+        by_name.append(run(rng_name=f"{backend} {rank}")[0])
+    assert by_name[0] == by_name[1] != by_name[2]
 
 
 def test_the_dropout_pattern_has_the_right_rate_and_no_correlation():
@@ -123,3 +130,52 @@ def test_a_graph_is_freed_without_a_backward_pass(backend):
     del mask
     gc.collect()
     assert held_by_the_graph() is None
+
+
+DIFFERENTIABLE = {
+    "attention": lambda x: fm.flashmask_attention(x, x, x),
+    "index_first_axis": lambda x: fm.index_first_axis(x, [0, 0]),
+    "index_put_first_axis": lambda x: fm.index_put_first_axis(x, [1], 2),
+    "nsa": lambda x: fm.nsa_selected_attention(
+        *[x[0]] * 3, paddle.zeros([5, 2, 1], "int32"), [0, 5], [0, 5], block_size=8, backend="portable"
+    ),
+}
+
+
+@pytest.mark.parametrize("function", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
+def test_a_second_backward_pass_is_right_or_an_error(function):
+    x = normal(np.random.default_rng(9), (1, 5, 2, 8))
+    loss = function(x).sum()
+    (first,) = paddle.grad([loss], [x], retain_graph=True)
+    loss.backward(retain_graph=True)
+    np.testing.assert_array_equal(x.grad.numpy(), first.numpy())
+    try:
+        loss.backward()
+    except Exception as error:
+        assert "already run through this call" in str(error)
+    else:
+        np.testing.assert_allclose(x.grad.numpy(), 2 * first.numpy(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("function", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
+def test_a_second_derivative_is_an_error(function):
+    x = normal(np.random.default_rng(10), (1, 5, 2, 8))
+    with pytest.raises(Exception, match="no second derivative"):
+        paddle.grad([function(x).sum()], [x], create_graph=True)
+
+
+def test_an_input_whose_data_was_replaced_is_an_error():
+    query, key, value = random_inputs(np.random.default_rng(11), 20)
+    out = fm.flashmask_attention(query, key, value)
+    key.data = paddle.zeros([1, 2, 2, 16])
+    with pytest.raises(Exception, match="changed in place"):
+        out.sum().backward()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1, 7))
+def test_a_sinks_gradient_does_not_sum_the_outputs_rounding(seed):
+    mask, sink = fm.masks.causal_document([16] * 64), paddle.zeros([1])
+    sink.stop_gradient = False
+    inputs = random_inputs(np.random.default_rng(seed), 1024, heads=1, dim=64, dtype="bfloat16")
+    check_attention(inputs, mask.to_dense(), mask, sink=sink, backend="portable")

@@ -13,12 +13,20 @@ def zeros(*shape, dtype="float32", grad=False):
     return tensor
 
 
+def sharded(*local_shape):
+    """Its shape is that of two ranks' parts, and its memory that of one."""
+    mesh, placements = paddle.distributed.ProcessMesh([0, 1]), [paddle.distributed.Shard(2)]
+    return paddle.distributed.auto_parallel.api.dtensor_from_local(zeros(*local_shape), mesh, placements)
+
+
 def ints(*shape, value=1):
     return np.full(shape, value, np.int32)
 
 
 BAD_CALLS = [
     (lambda: {"query": np.zeros((2, 5, 4, 8))}, TypeError, "query must be a paddle.Tensor"),
+    (lambda: {"key": sharded(2, 5, 1, 8)}, TypeError, "key must be an ordinary tensor"),
+    (lambda: {"bias": sharded(1, 1, 5, 5)}, TypeError, "bias must be an ordinary tensor"),
     (lambda: {"value": None}, TypeError, "value must be a paddle.Tensor"),
     (lambda: {"query": zeros(5, 4, 8)}, ValueError, r"\[batch, length, heads, dim\]; got \[5, 4, 8\]"),
     (lambda: {"query": zeros(1, 5, 4, 8)}, ValueError, r"got \[1, 5, 4, 8\], \[2, 5, 2, 8\]"),
@@ -43,7 +51,7 @@ BAD_CALLS = [
     (lambda: {"startend_row_indices": fm.masks.causal(5, num_queries=4)}, ValueError, "num_queries"),
     (lambda: {"startend_row_indices": fm.masks.full(5), "causal": True}, ValueError, "contradicts"),
     (lambda: {"causal": None}, TypeError, "causal must be True or False"),
-    (lambda: {"window_size": (-1, -1)}, ValueError, "window_size"),
+    (lambda: {"window_size": (-1, -1)}, ValueError, "window_size .* None to leave one open"),
     (lambda: {"dropout": 1.0}, ValueError, "dropout must be at least 0 and below 1"),
     (lambda: {"dropout": "0.1"}, TypeError, "dropout must be a number"),
     (lambda: {"dropout": 0.1, "fixed_seed_offset": [1]}, ValueError, "two integers"),

@@ -198,3 +198,15 @@ def test_it_trains_in_half_precision(device, dtype, way):
         optimizer.step()
         optimizer.clear_grad()
     assert losses[-1].item() < 0.7 * losses[0].item()
+
+
+def test_the_layer_can_be_recomputed_and_given_other_projections():
+    layer = fm.NativeSparseAttention(16, 2)
+    x = paddle.to_tensor(np.random.default_rng(0).standard_normal((40, 16), np.float32), stop_gradient=False)
+    layer(x).sum().backward()
+    expected, plain = x.grad.numpy(), paddle.nn.Linear(16, 16, bias_attr=False)
+    x.clear_grad()
+    plain.weight.set_value(layer.q_proj.weight)
+    layer.q_proj = plain
+    paddle.distributed.fleet.utils.recompute(layer, x).sum().backward()
+    np.testing.assert_allclose(x.grad.numpy(), expected, atol=1e-5)

@@ -1,7 +1,7 @@
 """Allocating a pass's results and running it. ctypes releases the GIL for as long as the kernel runs."""
 
 import ctypes
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from typing import Any
 
 import paddle
@@ -70,7 +70,8 @@ def _run(
     _, keys, kv_heads, value_dim = value.shape
     work = batch * (dim + value_dim) * (heads * (pairs + 16 * queries) + 16 * kv_heads * keys)
     threads = 1 if work < 2 * _WORTH_A_THREAD else min(thread_count(), work // _WORTH_A_THREAD)
-    interrupt = ctypes.c_int32() if work > _WORTH_INTERRUPTING * threads else None
+    takes_signals = work > _WORTH_INTERRUPTING * threads and threading.current_thread() is threading.main_thread()
+    interrupt = ctypes.c_int32() if takes_signals else None
     code = FLOAT32 if query.element_size() == 4 else DTYPE_CODES[query.dtype]  # Hashing a dtype takes a microsecond.
     call = CALL.pack(
         batch, queries, keys, heads, kv_heads, dim, value_dim, scale, threads,
@@ -88,8 +89,20 @@ def _run(
 
 def _run_interruptibly(interrupt: ctypes.c_int32, run: Any, *records: Any) -> int:
     """Python handles Ctrl-C only between its own instructions, so this thread waits while another runs the kernel."""
-    with ThreadPoolExecutor(1) as pool:
+    statuses, done = [], threading.Event()
+
+    def work() -> None:
         try:
-            return int(pool.submit(run, *records).result())
+            statuses.append(run(*records))
         finally:
-            interrupt.value = 1
+            done.set()
+
+    worker = threading.Thread(target=work)
+    try:
+        worker.start()
+        done.wait()
+    finally:
+        interrupt.value = 1
+        if worker.ident is not None:
+            done.wait()  # The kernel must let go of the tensors before they are freed.
+    return int(statuses[0])

@@ -6,9 +6,9 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ...attention.autograd import save_tensors, saved_tensors
 from ...attention.sinks import sink_gradient, with_sink
 from ...backends.contract import Scores
+from ...gradients import guarded, save_tensors, saved_tensors
 from ...tensors import empty, full, without_autocast
 from ..selection import cast
 from ..transport import Transport
@@ -66,11 +66,12 @@ class Call:
             out, lse = executor.forward(team_query, value.shape[3], *feeds)
             if sink is not None and 0 not in out.shape:
                 out, lse = with_sink(out, lse, executor.terms.heads.take(sink, 0))
-            out = cast(out, query.dtype)
-            own_out = ulysses.queries_to_tokens(out)()
+            rounded = cast(out, query.dtype)
+            own_out = ulysses.queries_to_tokens(rounded)()
             if self.wants_lse:
                 self.lse = self._own_lse(lse)
-        return own_out, [team_query, out, lse], kept
+        # A sink's gradient would sum the rounding errors of every row.
+        return own_out, [team_query, rounded if sink is None else out, lse], kept
 
     @without_autocast
     def backward(
@@ -79,10 +80,10 @@ class Call:
         """The gradients of the query, the key and the value, and this rank's shares of those of the bias and sink."""
         ulysses, executor, (query, out, lse) = self.ulysses, self._executor(), team
         with self.transport.session():
-            wait = ulysses.queries_to_heads(cast(grad_out, out.dtype))
+            wait = ulysses.queries_to_heads(cast(grad_out, query.dtype))
             feeds = list(map(self._second_feed, kept, self.cached))
             grad_out = wait()
-            grad_query, *grad_kv = executor.backward(query, out, lse, grad_out, *feeds)
+            grad_query, *grad_kv = executor.backward(query, cast(out, query.dtype), lse, grad_out, *feeds)
             waits = [ulysses.queries_to_tokens(cast(grad_query, query.dtype))]
             waits += [ulysses.key_gradient_to_tokens(gradient, query.dtype) for gradient in grad_kv]
             grads = [wait() for wait in waits]
@@ -126,6 +127,7 @@ class Call:
         return own.squeeze(3).transpose([0, 2, 1]).contiguous()
 
 
+@guarded
 class _Attention(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, call: Call, query: Tensor, key: Tensor, value: Tensor, *extras: Tensor) -> Tensor:
@@ -144,6 +146,5 @@ class _Attention(paddle.autograd.PyLayer):
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         tensors = iter(saved_tensors(ctx))
         team, *kept, extras = ([next(tensors) if present else None for present in group] for group in ctx.layout)
-        with paddle.no_grad():
-            grads = ctx.call.backward(grad_out, team, kept, *extras)
+        grads = ctx.call.backward(grad_out, team, kept, *extras)
         return tuple(None if frozen else grad for grad, frozen in zip(grads, ctx.frozen, strict=True))
