@@ -54,9 +54,13 @@ def load_model(trainer, folder):
         return models.AutoModelForCausalLM.from_pretrained(str(folder), dtype="float32", convert_from_torch=True)
     config = models.AutoConfig.from_pretrained(str(folder))
     config.fuse_rms_norm = False  # That kernel needs a GPU.
-    return models.AutoModelForCausalLM.from_pretrained(
+    # Its embedding gives zeros for the pad id, which in SmolLM2 also ends each turn.
+    pad_token_id, config.pad_token_id = config.pad_token_id, None
+    model = models.AutoModelForCausalLM.from_pretrained(
         str(folder), config=config, dtype="float32", load_checkpoint_format=None
     )
+    model.config.pad_token_id = pad_token_id
+    return model
 
 
 class JsonLines(paddle.io.Dataset):
@@ -156,8 +160,8 @@ def main(argv=None):
     )
     trainer.train()
     if args.should_save:
-        model.save_pretrained(options.output)
-    return model
+        # PaddleFormers' default format needs a GPU when there are several ranks.
+        model.save_pretrained(options.output, save_checkpoint_format=None)
 
 
 if __name__ == "__main__":

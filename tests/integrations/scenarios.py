@@ -137,6 +137,14 @@ TENSOR_SCENARIOS = (
 )
 
 
+def own_part(key, weight, shape, rank):
+    """A tensor-parallel rank's share of a weight. A fused one holds two matrices, which are each shared out."""
+    axis = np.argmax(np.array(shape) != weight.shape)
+    count = weight.shape[axis] // shape[axis]
+    matrices = np.split(weight, 2 if "up_gate_proj" in key else 1, axis)
+    return np.concatenate([np.split(matrix, count, axis)[rank % count] for matrix in matrices], axis)
+
+
 def run_decoder(name, sequence_parallel=False):
     """A decoder's output and its input's gradient. Paddle's vocabulary-parallel layers have no kernels here."""
     model_name, settings = TENSOR_SCENARIOS[name]
@@ -154,9 +162,7 @@ def run_decoder(name, sequence_parallel=False):
         split = {degree: ranks, "tensor_parallel_rank": rank, "sequence_parallel": sequence_parallel, length: 48}
         whole, model = model.state_dict(), tiny_model(model_name, **settings, **split)
         for key, parameter in model.state_dict().items():
-            axis = np.argmax(np.array(parameter.shape) != whole[key].shape)
-            parts = np.split(whole[key].numpy(), whole[key].shape[axis] // parameter.shape[axis], axis)
-            parameter.set_value(parts[rank % len(parts)])
+            parameter.set_value(own_part(key, whole[key].numpy(), parameter.shape, rank))
     hooks.enable(model, backend="portable" if settings else None)  # Ascend's operator has its own dropout pattern.
     batch = packed(SAMPLES[:4], pad_to_multiple_of=48)
     embeddings, weights = map(paddle.to_tensor, np.random.default_rng(0).normal(size=(2, 1, 48, 32)).astype("float32"))
