@@ -1,6 +1,5 @@
 """Checks of arguments that live on the host. NumPy only."""
 
-import math
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -70,7 +69,7 @@ def real(name: str, value: Any) -> float:
     """A number that is finite in float32."""
     if isinstance(value, bool) or not isinstance(value, (int, float, np.integer, np.floating)):
         raise TypeError(f"{name} must be a number, got {_describe(value)}")
-    if abs(value) > 3.4e38 or math.isnan(value):
+    if not -3.4e38 <= value <= 3.4e38:
         raise ValueError(f"{name} must be finite in float32, got {value}")
     return float(value)
 

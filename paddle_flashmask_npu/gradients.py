@@ -35,7 +35,7 @@ def guarded(layer: Layer) -> Layer:
             out._register_grad_hook(lambda _: _require_context(alive))
         return out
 
-    target.forward, target.backward, target.apply = map(staticmethod, (forward, backward, apply))
+    target.forward, target.backward, target.apply = staticmethod(forward), staticmethod(backward), staticmethod(apply)
     return layer
 
 

@@ -154,7 +154,7 @@ def _checked_block_mask(block_mask: Any, sizes: Sizes) -> np.ndarray:
             f"block_mask must be [batch, heads, {blocks[0]}, {blocks[1]}], with one entry for each {BLOCK} by {BLOCK} "
             f"block of {sizes.queries} queries and {sizes.keys} keys, got {list(array.shape)}"
         )
-    _check_batch_and_heads("block_mask", *array.shape[:2], sizes)
+    _check_batch_and_heads("block_mask", array.shape[0], array.shape[1], sizes)
     if array.size and (array.min() < 0 or array.max() > 1):
         raise ValueError(f"block_mask must hold only 0 and 1, got values from {array.min()} to {array.max()}")
     return array.astype(np.bool_, order="C")

@@ -103,4 +103,4 @@ class NothingVisible:
     ) -> Gradients:
         dtype, bias = paddle.float32 if partial else query.dtype, scores.bias
         grad_bias = None if bias is None else full(bias.shape, 0, paddle.float32, query.place)
-        return Gradients(*(full(x.shape, 0, dtype, query.place) for x in (query, key, value)), grad_bias)
+        return Gradients(*(full(x.shape, 0, dtype, query.place) for x in (query, key, value)))._replace(bias=grad_bias)

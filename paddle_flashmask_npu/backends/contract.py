@@ -15,7 +15,6 @@ from paddle import Tensor
 
 from ..masks import FlashMask
 from ..masks.positions import Positions
-from ..masks.tiles import BLOCK as BLOCK
 from .dropout import Dropout
 
 

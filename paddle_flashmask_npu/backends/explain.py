@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..checks import flag, integer
+from ..checks import flag, integer, one_of
 from ..masks import FlashMask
 from ..masks.positions import whole_positions
 from . import NAMES
@@ -56,8 +56,7 @@ def explain(
     """
     if not isinstance(mask, FlashMask):
         raise TypeError(f"mask must be a FlashMask, got {type(mask).__name__}; make one with FlashMask(indices, ...)")
-    if not isinstance(backend, str) or backend not in NAMES:
-        raise ValueError(f"backend must be one of {', '.join(NAMES)}, got {backend!r}")
+    one_of("backend", backend, NAMES)
     heads = mask.shape[1] if heads is None else integer("heads", heads, minimum=1)
     if heads % mask.shape[1]:
         raise ValueError(f"heads must be a multiple of the mask's {mask.shape[1]}, got {heads}")

@@ -148,8 +148,8 @@ def _read_answers(fields: Mapping[str, Any]) -> Segment:
     """
     if clashes := [name for name in ("labels", "position_ids", "attention_mask", "prompt_length") if name in fields]:
         raise ValueError(f"a sample with prompt_ids can't also have {clashes[0]}, as the collator lays it out")
-    given = fields.get("answer_ids")
-    if not (isinstance(given, Sequence) or getattr(given, "ndim", 0)) or not len(given):
+    given: Any = fields.get("answer_ids")
+    if not (isinstance(given, Sequence) or getattr(given, "ndim", 0) > 0) or not len(given):
         raise ValueError(f"answer_ids must be a list of one or more lists of ids, got {given!r:.60}")
     prompt = _filled_ids("prompt_ids", fields["prompt_ids"])
     answers = [_filled_ids(f"answer_ids[{number}]", answer) for number, answer in enumerate(given)]

@@ -10,7 +10,7 @@ from .. import backends
 from ..attention import varlen_attention
 from ..attention.arguments import PACKED, checked_inputs
 from ..backends.selection import Selection, key_ranges
-from ..checks import MAX_TOKENS, flag, integer, real
+from ..checks import MAX_TOKENS, flag, integer, one_of, real
 from ..masks.varlen import checked_bounds
 from .autograd import attend_selected
 from .lists import are_filled, check_blocks, checked_lists, own_copy
@@ -61,8 +61,7 @@ def nsa_selected_attention(
     block_size = integer("block_size", block_size, minimum=1, maximum=MAX_TOKENS)
     scale = sizes.dim**-0.5 if softmax_scale is None else real("softmax_scale", softmax_scale)
     flag("return_softmax_lse", return_softmax_lse)
-    if not isinstance(align, str) or align not in ("bottom_right", "top_left"):
-        raise ValueError(f"align must be 'bottom_right' or 'top_left', got {align!r}")
+    one_of("align", align, ("bottom_right", "top_left"))
     backends.check_name(backend)
     ranges, filled = key_ranges(*bounds, sizes.queries, flag("causal", causal), align), False
     if flag("validate", validate):

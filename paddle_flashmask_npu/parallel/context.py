@@ -11,7 +11,7 @@ from .. import backends
 from ..attention.arguments import BATCHED, PACKED, Sizes, checked_inputs, checked_scores, checked_sink
 from ..attention.seeds import draw_dropout, seed_offset_tensor
 from ..backends.contract import Scores
-from ..checks import MAX_TOKENS, flag, integer
+from ..checks import MAX_TOKENS, flag, integer, one_of
 from ..masks import FlashMask
 from ..masks.value import Window, window_sides
 from ..masks.varlen import checked_bounds, varlen_mask
@@ -23,7 +23,7 @@ from .execution.ulysses import Ulysses
 from .loss import check_losses, mean_over_ranks
 from .planning.placements import split_sizes
 from .planning.plan import Plan
-from .planning.strategy import checked_strategy, one_of
+from .planning.strategy import checked_strategy
 from .selection import place_of
 from .transport import connect
 
@@ -143,6 +143,8 @@ class ContextParallel:
         """
         with agreed(self._transport, "attention", self._history(plan)) as facts:
             facts |= self._plan_facts(plan)
+            flag("return_softmax_lse", return_softmax_lse)
+            flag("return_seed_offset", return_seed_offset)
             packed = getattr(query, "ndim", None) == len(PACKED)
             query, key, value, sizes = checked_inputs(query, key, value, PACKED if packed else BATCHED)
             place = place_of(query)
@@ -166,7 +168,7 @@ class ContextParallel:
             record = paddle.is_grad_enabled() and any(x is not None and not x.stop_gradient for x in leaves)
             facts |= _attention_facts(query, value, scores, sink) | {
                 "kv_cache": kv_cache,
-                "return_softmax_lse": bool(return_softmax_lse),
+                "return_softmax_lse": return_softmax_lse,
                 "having a fixed_seed_offset": scores.dropout is not None and fixed_seed_offset is not None,
                 "needing gradients": record,
             }

@@ -48,11 +48,11 @@ def call(**changes):
         ({"cu_seqlens_k": [0, 13]}, ValueError, "same number of sequences"),
         ({"block_size": 0}, ValueError, "block_size must be in 1.."),
         ({"block_size": 4.0}, TypeError, "block_size must be an integer"),
-        ({"align": "left"}, ValueError, "align must be 'bottom_right' or 'top_left'"),
+        ({"align": "left"}, ValueError, "align must be one of 'bottom_right', 'top_left'"),
         ({"causal": "yes"}, TypeError, "causal must be True or False"),
         ({"validate": None}, TypeError, "validate must be True or False"),
         ({"softmax_scale": float("nan")}, ValueError, "softmax_scale must be finite"),
-        ({"backend": "fast"}, ValueError, "backend must be None or one of"),
+        ({"backend": "fast"}, ValueError, "backend must be one of 'cpu'"),
         ({"query": np.ones((5, 4, 8))}, TypeError, "query must be a paddle.Tensor"),
     ],
 )
@@ -100,7 +100,7 @@ def test_a_backend_asked_for_by_name_runs_or_raises():
         ({"block_size": "64"}, TypeError, "block_size must be an integer"),
         ({"sliding_window": 0}, ValueError, "sliding_window must be at least 1"),
         ({"rope_theta": 0}, ValueError, "rope_theta must be at least 1"),
-        ({"backend": "fast"}, ValueError, "backend must be None or one of"),
+        ({"backend": "fast"}, ValueError, "backend must be one of 'cpu'"),
     ],
 )
 def test_bad_sizes_of_the_layer(options, error, message):

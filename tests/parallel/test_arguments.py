@@ -92,7 +92,7 @@ def test_ranks_without_a_group_are_told_to_make_one(monkeypatch):
         (lambda: attend(cache_interval=-1), ValueError, "cache_interval must be at least 0"),
         (lambda: attend(first_head=0.5), TypeError, "first_head must be an integer"),
         (lambda: attend(bias=paddle.ones([4, 8])), ValueError, "bias must broadcast"),
-        (lambda: attend(backend="cuda"), ValueError, "backend must be None or one of"),
+        (lambda: attend(backend="cuda"), ValueError, "backend must be one of 'cpu'"),
         (lambda: ContextParallel().shard([1], PLAN), TypeError, "tensor must be a paddle.Tensor or a NumPy array"),
         (lambda: ContextParallel().shard(ones(7), PLAN), ValueError, "the plan's 8 tokens along axis 1"),
         (lambda: ContextParallel().shard(ones(), PLAN, 4), ValueError, r"axis.*must be in -4\.\.3"),

@@ -1,5 +1,6 @@
 """The asynchronous transport, and all that lies above it, on the strict in-process double."""
 
+import gc
 from collections import Counter
 from itertools import pairwise
 
@@ -11,6 +12,7 @@ from paddle.base import core
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu import backends
 from paddle_flashmask_npu.parallel import ContextParallel, make_plan
+from paddle_flashmask_npu.parallel.execution.courier import GradientCourier
 from paddle_flashmask_npu.parallel.transport.base import turn
 
 from .cases import KV_CACHES, Case, check, family_cases, leaf, numbers, random_case, strategies
@@ -222,3 +224,18 @@ def test_memory_falls_with_the_rank_count_on_one_long_document(algorithm):
 
     peaks = [peak(size) for size in (4, 8, 16)]
     assert all(0 < fewer <= 0.55 * more for more, fewer in pairwise(peaks)), peaks
+
+
+@pytest.mark.parametrize("algorithm", ["ring", "adaptive", "allgather"])
+def test_a_backward_pass_leaves_nothing_for_the_cycle_collector(algorithm):
+    def rank(group):
+        cp, inputs = ContextParallel(group, algorithm), [leaf(np.ones((1, 8, 2, 4))) for _ in range(3)]
+        cp.attention(*inputs, cp.plan(fm.masks.causal(16))).sum().backward()
+
+    gc.collect()
+    gc.disable()
+    try:
+        Fabric(2).run(rank)
+        assert not [thing for thing in gc.get_objects() if type(thing) is GradientCourier]
+    finally:
+        gc.enable()

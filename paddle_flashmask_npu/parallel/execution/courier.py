@@ -62,6 +62,7 @@ class GradientCourier:
 
     def total(self) -> Tensor:
         self._collect()
+        del self._collect  # It refers to this courier, whose tensors would then wait for the cycle collector.
         return self._total
 
     def _exchange(self, leg: Leg, outgoing: dict[int, Tensor]) -> Wait[dict[int, Tensor]]:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ...checks import flag, integer
+from ...checks import flag, integer, one_of
 from .placements import MAX_RANKS, PLACEMENTS
 
 DEFAULT_PLACEMENTS = {"adaptive": "adaptive", "ring": "zigzag", "allgather": "zigzag", "ulysses": "contiguous"}
@@ -41,12 +41,6 @@ def checked_strategy(
     if flag("gather_kv", gather_kv) and algorithm != "ulysses":
         raise ValueError(f"gather_kv=True goes with algorithm 'ulysses', got {algorithm!r}")
     return Strategy(world_size, algorithm, placement, degree, inner, bool(gather_kv))
-
-
-def one_of(name: str, value: Any, choices: tuple[str | None, ...]) -> Any:
-    if not (value is None or isinstance(value, str)) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r:.60}")
-    return value
 
 
 def _divisor(name: str, value: Any, total: int, what: str) -> int:

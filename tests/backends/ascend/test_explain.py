@@ -53,7 +53,7 @@ def test_a_mask_that_shows_nothing_computes_nothing(mask, backend):
     ("arguments", "error", "message"),
     [
         ({"mask": [[1, 2]]}, TypeError, "mask must be a FlashMask"),
-        ({"backend": "npu"}, ValueError, "backend must be one of cpu, ascend"),
+        ({"backend": "npu"}, ValueError, "backend must be one of 'cpu', 'ascend'"),
         ({"heads": 0}, ValueError, "heads must be at least 1"),
         ({"mask": fm.FlashMask([[[1], [1]]], causal=True), "heads": 3}, ValueError, "a multiple of the mask's 2"),
         ({"dropout": 0.1}, TypeError, "dropout must be True or False"),
