@@ -13,6 +13,7 @@ from ..portable.tiling import cut
 from . import operator
 from .planning import DenseCall, Mode, Plan
 from .tokens import upload, where
+from .totals import Bandings, Reach
 
 UNREACHABLE = 1e30
 """As a row's LSE, this gives all its keys a weight of 0. The operator needs a finite one."""
@@ -35,17 +36,25 @@ class _Tables(NamedTuple):
 class DenseStep:
     """As `PackedStep`. ``_rows`` and ``_columns`` are ``[strips, height]`` and ``[strips, width]``, within a plane."""
 
-    def __init__(self, call: DenseCall, plan: Plan, scores: Scores, slopes: Tensor | None, query: Tensor) -> None:
+    def __init__(
+        self, call: DenseCall, plan: Plan, scores: Scores, slopes: Tensor | None, query: Tensor, bandings: Bandings
+    ) -> None:
         (_, self._heads, _), place, (queries, keys) = query.shape, query.place, scores.mask.shape[2:]
         self._call, self._plan = call, plan
         self._tables = plan.derived(("dense tables", str(place)), lambda: _uploaded_tables(plan, place))
         self._plane, self._rows, firsts, steps = call.derived(str(place), lambda: _uploaded_strips(call, place))
-        slots = (firsts + steps).reshape([call.sequences, -1])[:, : call.width]
-        self._columns = slots.clip(max=keys - 1)
+        slots = firsts + steps
+        columns = slots.clip(max=keys - 1)
+        self._columns = self._by_strip(columns)
         self.rows = self.targets = (self._origin(queries) + self._rows).reshape([-1])
         self.columns = (self._origin(keys) + self._columns).reshape([-1])
+        (row_bands, row_origins), (column_bands, column_origins) = call.derived(
+            (str(place), bandings), lambda: _uploaded_origins(call, queries, keys, bandings, place)
+        )
+        self.row_reach = Reach(row_bands, (row_origins + self._rows).reshape([-1]))
+        self.column_reach = Reach(column_bands, self._by_strip(column_origins + columns).reshape([-1]))
 
-        hidden = self._hidden(self._origin(keys + 1) + slots.clip(max=keys))
+        hidden = self._hidden(self._origin(keys + 1) + self._by_strip(slots).clip(max=keys))
         self.arguments = operator.Arguments(Mode.DENSE, hidden)
         self._shift: Tensor | None = None
         if scores.bias is None and slopes is None:
@@ -71,6 +80,10 @@ class DenseStep:
         lse = self.shaped(lse).transpose([0, 2, 1])
         lse = lse if self._shift is None else (lse - self._shift).clip(max=UNREACHABLE)
         return where(self._empty, UNREACHABLE, lse)
+
+    def _by_strip(self, columns: Tensor) -> Tensor:
+        """From ``[strips, tiles, tile]`` to ``[strips, width]``."""
+        return columns.reshape([self._call.sequences, -1])[:, : self._call.width]
 
     def _origin(self, stride: int) -> Tensor:
         """Where each strip's plane begins. An NPU would multiply by a Python number in float32, and round."""
@@ -123,6 +136,20 @@ def _uploaded_strips(call: DenseCall, place: Any) -> list[Tensor]:
     rows = call.top[:, None] + np.arange(call.height)
     arrays = call.plane[:, None], rows, call.tiles[..., None] * call.tile, np.arange(call.tile)
     return [upload(array, place) for array in arrays]
+
+
+def _uploaded_origins(
+    call: DenseCall, queries: int, keys: int, bandings: Bandings, place: Any
+) -> list[tuple[list[int], Tensor]]:
+    """For rows and for columns: the bands touched, and where in their join each strip's or tile's plane would begin."""
+    plane, top, left = call.plane.astype(np.int64), call.top[:, None], call.tiles[..., None] * call.tile
+    rows = plane[:, None] * queries, top, top + call.height - 1
+    columns = plane[:, None, None] * keys, left.clip(max=keys - 1), (left + call.tile - 1).clip(max=keys - 1)
+    origins = []
+    for banding, (origin, first, last) in zip(bandings, (rows, columns), strict=True):
+        bands, shifts = banding.touched(origin + first, origin + last)
+        origins.append((bands, upload(origin + shifts, place)))
+    return origins
 
 
 def _uploaded_tables(plan: Plan, place: Any) -> _Tables:

@@ -11,12 +11,15 @@ from ..contract import Scores
 from . import operator
 from .planning import Mode, PackedCall
 from .tokens import Index, index_of, upload
+from .totals import SPARE, Banding, Bandings, Reach
 
 
 class _Uploads(NamedTuple):
     rows: Index
     targets: Index
     columns: Index
+    row_reach: Reach
+    column_reach: Reach
     planes: Tensor
     to_tokens: Tensor | None
     to_sequences: Tensor | None
@@ -26,16 +29,20 @@ class _Uploads(NamedTuple):
 class PackedStep:
     """Where a call's tokens come from and its results go, and the operator's arguments for its mask and ALiBi.
 
-    ``targets`` are ``rows``, but for those that pad a sequence, whose results go to the spare row after the last.
+    ``targets`` are ``rows``, but for those that pad a sequence, which are the spare row after the last.
     """
 
-    def __init__(self, call: PackedCall, scores: Scores, slopes: Tensor | None, query: Tensor) -> None:
+    def __init__(
+        self, call: PackedCall, scores: Scores, slopes: Tensor | None, query: Tensor, bandings: Bandings
+    ) -> None:
         """``query`` is folded, and ``slopes`` are ``[planes, heads]``, or ``[heads]`` if all planes share them."""
-        (tokens, self._heads, _), place, self._sequences = query.shape, query.place, call.sequences
+        (_, self._heads, _), place, self._sequences = query.shape, query.place, call.sequences
         self._uploads = uploads = call.derived(
-            (str(place), self._heads), lambda: _uploaded(call, scores.mask.num_queries, tokens, self._heads, place)
+            (str(place), self._heads, bandings),
+            lambda: _uploaded(call, scores.mask.num_queries, bandings, self._heads, place),
         )
         self.rows, self.targets, self.columns = uploads.rows, uploads.targets, uploads.columns
+        self.row_reach, self.column_reach = uploads.row_reach, uploads.column_reach
         self.arguments = _mask_arguments(call, place)
         if slopes is not None:
             slopes = slopes if slopes.ndim == 1 else paddle.gather(slopes, uploads.planes)
@@ -69,19 +76,33 @@ def _mask_arguments(call: PackedCall, place: Any) -> operator.Arguments:
     return operator.Arguments(mode, mask, call.window if mode is Mode.BAND else None, lengths)
 
 
-def _uploaded(call: PackedCall, num_queries: int, spare_row: int, heads: int, place: Any) -> _Uploads:
+def _uploaded(call: PackedCall, num_queries: int, bandings: Bandings, heads: int, place: Any) -> _Uploads:
     pieces = call.pieces
     rows, last = _ranges(pieces.top, pieces.height), (pieces.bottom - pieces.padding - 1).repeat(pieces.height)
     sources = index_of(np.minimum(rows, last), place)
-    targets = upload(np.where(rows > last, spare_row, rows), place) if pieces.padding.any() else sources
+    targets = upload(np.where(rows > last, bandings.rows.tokens, rows), place) if pieces.padding.any() else sources
     columns = index_of(_ranges(pieces.left, pieces.width), place)
+    row_reach = _reach(pieces.top, pieces.height, pieces.padding, bandings.rows, place)
+    column_reach = _reach(pieces.left, pieces.width, np.zeros_like(pieces.width), bandings.columns, place)
     planes = upload(pieces.top // num_queries, place)
     if (pieces.height == pieces.height[0]).all():
-        return _Uploads(sources, targets, columns, planes, None, None)
+        return _Uploads(sources, targets, columns, row_reach, column_reach, planes, None, None)
     stored_at = _statistics_order(pieces.height, heads)
     inverse = np.empty_like(stored_at)
     inverse[stored_at] = np.arange(len(stored_at), dtype=np.int32)
-    return _Uploads(sources, targets, columns, planes, upload(stored_at, place), upload(inverse, place))
+    orders = upload(stored_at, place), upload(inverse, place)
+    return _Uploads(sources, targets, columns, row_reach, column_reach, planes, *orders)
+
+
+def _reach(firsts: Ints, lengths: Ints, padding: Ints, banding: Banding, place: Any) -> Reach:
+    """Of runs of tokens whose lengths include the padding at their ends."""
+    lasts = firsts + lengths - padding - 1
+    bands, shifts = banding.touched(firsts, lasts)
+    tokens = _ranges(firsts + shifts, lengths)
+    if padding.any():
+        tokens[tokens > (lasts + shifts).repeat(lengths)] = banding.joined_length(bands)
+        bands.append(SPARE)
+    return Reach(bands, index_of(tokens, place))
 
 
 def _ranges(firsts: Ints, lengths: Ints) -> Ints:

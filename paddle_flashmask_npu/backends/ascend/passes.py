@@ -3,10 +3,9 @@
 import hashlib
 import struct
 
-import paddle
 from paddle import Tensor
 
-from ...tensors import full, without_autocast
+from ...tensors import without_autocast
 from ..contract import Gradients, Scores
 from ..dropout import Dropout
 from ..merge import LOWEST, merge
@@ -14,7 +13,8 @@ from . import aclnn, operator
 from .dense import UNREACHABLE, DenseStep
 from .packed import PackedStep
 from .planning import PackedCall, Plan, Terms, plan_for
-from .tokens import Folding, Index, put, spread, take, where
+from .tokens import Folding, spread, take, where
+from .totals import Banding, Bandings, Reach, Total, alone
 
 _NOTHING = float("-inf")
 
@@ -37,7 +37,7 @@ def forward(
     shape, calls = run.query.shape, run.plan.calls
     if len(calls) == 1 and isinstance(calls[0], PackedCall) and calls[0].rows_are_consecutive:
         rows, out, lse = run.forward(0)
-        out, lse = spread(out, rows, shape[0]), spread(lse, rows, shape[0], _NOTHING)
+        out, lse = alone(out, rows, shape[0]), alone(lse, rows, shape[0], _NOTHING)
     else:
         out, lse = _merged_calls(run)
     out = run.folding.unfolded_rows(out.astype("float32" if partial else query.dtype), value.shape[3])
@@ -45,17 +45,17 @@ def forward(
 
 
 def _merged_calls(run: "_Run") -> tuple[Tensor, Tensor]:
-    """The float32 output and the LSE. They are gathered with a spare row, where the results of padding go."""
-    (tokens, heads, dim), place = run.query.shape, run.query.place
-    out = full([tokens + 1, heads, dim], 0, paddle.float32, place)
-    lse = full([tokens + 1, heads], _NOTHING, paddle.float32, place)
+    """The float32 output and the LSE."""
+    (_, heads, dim), place = run.query.shape, run.query.place
+    outs, lses = Total(run.bandings.rows, [heads, dim], 0, place), Total(run.bandings.rows, [heads], _NOTHING, place)
     for number in range(len(run.plan.calls)):
-        rows, part, part_lse = run.forward(number)
-        part = part.astype("float32")
+        reach, part, part_lse = run.forward(number)
+        part, out, lse = part.astype("float32"), outs.joined(reach), lses.joined(reach)
         if number:
-            part, part_lse = _merged(take(out, rows), take(lse, rows), part, part_lse)
-        out, lse = put(out, rows, part), put(lse, rows, part_lse)
-    return out[:-1], lse[:-1]
+            part, part_lse = _merged(take(out, reach.at), take(lse, reach.at), part, part_lse)
+        outs.put(reach, out, part)
+        lses.put(reach, lse, part_lse)
+    return outs.whole(), lses.whole()
 
 
 def _merged(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,23 +77,31 @@ def backward(
     partial: bool = False,
 ) -> Gradients:
     run = _Run(query, key, value, scores)
-    folding, inputs, calls = run.folding, (run.query, run.key, run.value), len(run.plan.calls)
+    folding = run.folding
     lse = folding.lse(lse)
     lse = spread(where(lse < LOWEST, UNREACHABLE, lse), slice(0, lse.shape[0]), lse.shape[0] + 1, UNREACHABLE)
     out, grad_out = folding.rows(out), folding.rows(grad_out)
-    totals = [] if calls else [full(x.shape, 0, x.dtype, x.place) for x in inputs]
-    for number in range(calls):
-        grads = [
-            spread(grad if calls == 1 and isinstance(at, slice) else grad.astype("float32"), at, x.shape[0])
-            for (at, grad), x in zip(run.backward(number, out, lse, grad_out), inputs, strict=True)
-        ]
-        totals = [total + grad for total, grad in zip(totals, grads, strict=True)] if totals else grads
+    if len(run.plan.calls) == 1:
+        grads = zip(run.backward(0, out, lse, grad_out), (run.query, run.key, run.value), strict=True)
+        totals = [alone(grad, reach, x.shape[0]) for (reach, grad), x in grads]
+    else:
+        totals = _summed_gradients(run, out, lse, grad_out)
     dtype = "float32" if partial else query.dtype
     return Gradients(
         folding.unfolded_rows(totals[0], query.shape[3]).astype(dtype),
         folding.unfolded_columns(totals[1], key.shape[3]).astype(dtype),
         folding.unfolded_columns(totals[2], value.shape[3]).astype(dtype),
     )
+
+
+def _summed_gradients(run: "_Run", out: Tensor, lse: Tensor, grad_out: Tensor) -> list[Tensor]:
+    (rows, columns), place = run.bandings, run.query.place
+    inputs = (rows, run.query), (columns, run.key), (columns, run.value)
+    totals = [Total(banding, x.shape[1:], 0, place) for banding, x in inputs]
+    for number in range(len(run.plan.calls)):
+        for total, (reach, grad) in zip(totals, run.backward(number, out, lse, grad_out), strict=True):
+            total.add(reach, grad.astype("float32"))
+    return [total.whole() for total in totals]
 
 
 class _Run:
@@ -103,32 +111,33 @@ class _Run:
         self.plan, self._scores = plan_of(query, scores), scores
         self.folding = folding = Folding(self.plan, query, key, value)
         self.query, self.key, self.value = folding.rows(query), folding.columns(key), folding.columns(value)
+        self.bandings = Bandings(*(Banding.for_calls(x.shape[0], len(self.plan.calls)) for x in (self.query, self.key)))
         self._slopes = slopes = scores.alibi_slopes
         if slopes is not None and slopes.shape[0] == self.plan.groups == 1:
             self._slopes = slopes.reshape([-1])
         elif slopes is not None:
             self._slopes = slopes.expand([query.shape[0], query.shape[2]]).reshape([-1, self.query.shape[1]])
 
-    def forward(self, number: int) -> tuple[Index, Tensor, Tensor]:
-        """A call's rows, their output and their LSE."""
+    def forward(self, number: int) -> tuple[Reach, Tensor, Tensor]:
+        """Where a call's rows go, their output and their LSE."""
         step, inputs, arguments = self._prepared(number)
-        return step.targets, *step.results(*operator.forward(*inputs, arguments))
+        return step.row_reach, *step.results(*operator.forward(*inputs, arguments))
 
-    def backward(self, number: int, out: Tensor, lse: Tensor, grad_out: Tensor) -> list[tuple[Index, Tensor]]:
-        """The tokens that a call's three gradients belong to, each with its gradient. A padding row's is 0."""
+    def backward(self, number: int, out: Tensor, lse: Tensor, grad_out: Tensor) -> list[tuple[Reach, Tensor]]:
+        """A call's three gradients, each with where it goes. A padding row's is 0."""
         step, inputs, arguments = self._prepared(number)
         out, grad_out = (step.shaped(take(x, step.rows)) for x in (out, grad_out))
         grads = operator.backward(*inputs, out, step.operator_lse(take(lse, step.targets)), grad_out, arguments)
-        tokens = step.rows, step.columns, step.columns
-        return [(at, grad.reshape([-1, *grad.shape[-2:]])) for at, grad in zip(tokens, grads, strict=True)]
+        reaches = step.row_reach, step.column_reach, step.column_reach
+        return [(reach, grad.reshape([-1, *grad.shape[-2:]])) for reach, grad in zip(reaches, grads, strict=True)]
 
     def _prepared(self, number: int) -> tuple[Step, tuple[Tensor, Tensor, Tensor], operator.Arguments]:
         call, scores = self.plan.calls[number], self._scores
         step: Step
         if isinstance(call, PackedCall):
-            step = PackedStep(call, scores, self._slopes, self.query)
+            step = PackedStep(call, scores, self._slopes, self.query, self.bandings)
         else:
-            step = DenseStep(call, self.plan, scores, self._slopes, self.query)
+            step = DenseStep(call, self.plan, scores, self._slopes, self.query, self.bandings)
         arguments = step.arguments._replace(scale=scores.scale)
         if scores.dropout is not None:
             probability, cells = scores.dropout.probability, call.cells * self.query.shape[1]

@@ -10,7 +10,7 @@ import pytest
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu import backends
 from paddle_flashmask_npu.backends import ascend, selfcheck
-from paddle_flashmask_npu.backends.ascend import aclnn, passes, trials
+from paddle_flashmask_npu.backends.ascend import aclnn, passes, totals, trials
 from paddle_flashmask_npu.backends.ascend.planning import Mode, plans
 from paddle_flashmask_npu.masks.gallery import FAMILIES, example
 
@@ -68,6 +68,39 @@ def test_packed_documents_move_no_tokens():
     with fake_ascend.watch() as seen:
         step(mask, inputs)
     assert {name for name, dtype in seen.kernels if dtype == "bfloat16"} <= {"empty"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["packed", "dense"])
+def test_four_times_the_calls_on_four_times_the_tokens_copy_four_times_as_much(route, monkeypatch):
+    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(sequences=1, bias_cells=2 * 128**2))
+    options, copied = {"bias": paddle.zeros([1, 1, 1, 1])} if route == "dense" else {}, []
+
+    def counted(operation):
+        def run(*arguments, **keywords):
+            result = operation(*arguments, **keywords)
+            copied[-1] += int(np.prod(result.shape)) if result.ndim == 3 else 0  # Tokens, not masks.
+            return result
+
+        return run
+
+    step(fm.masks.causal_document([128] * 2), **options)  # The first use's checks aren't counted.
+    for name in ("concat", "scatter"):
+        monkeypatch.setattr(paddle, name, counted(getattr(paddle, name)))
+    for documents in (8, 32):
+        copied.append(0)
+        with fake_ascend.watch() as seen:
+            step(fm.masks.causal_document([128] * documents), **options)
+        assert len(seen.calls) == 2 * documents
+    assert 0 < copied[1] <= 4 * copied[0]
+
+
+@pytest.mark.parametrize("family", ["global_window", "eviction"])
+def test_bands_wait_for_nothing_and_use_sound_kernels(family, monkeypatch):
+    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(call_cost=500, tile=16, mask_cells=2**12))
+    monkeypatch.setattr(totals, "SHORTEST_BAND", 1)
+    monkeypatch.setattr(totals, "CALLS_PER_BAND", 1)
+    assert ("split", "float32") in watched_second_step(example(family, LENGTHS)).kernels
 
 
 def test_dense_masks_and_dropout_take_bounded_memory(monkeypatch):

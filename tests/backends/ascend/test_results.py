@@ -6,7 +6,7 @@ import pytest
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.backends import ascend
-from paddle_flashmask_npu.backends.ascend import passes
+from paddle_flashmask_npu.backends.ascend import passes, totals
 from paddle_flashmask_npu.backends.ascend.planning import plans
 from paddle_flashmask_npu.backends.contract import Scores
 from paddle_flashmask_npu.backends.dropout import Dropout
@@ -35,6 +35,17 @@ def free_calls(monkeypatch):
 def test_every_family(family, dtype, alibi, free_calls):
     mask = example(family, LENGTHS)
     inputs = random_inputs(np.random.default_rng(0), sum(LENGTHS), heads=4, kv_heads=2, dtype=dtype)
+    check_attention(inputs, mask.to_dense(), mask, backend="ascend", alibi_slopes=SLOPES if alibi else None)
+
+
+@pytest.mark.parametrize("alibi", [None, "linear"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_in_bands_shorter_than_a_tile(family, alibi, free_calls, monkeypatch):
+    monkeypatch.setattr(
+        totals.Banding, "for_calls", lambda tokens, calls: totals.Banding(tokens, 7 if calls > 1 else tokens)
+    )
+    mask = example(family, LENGTHS)
+    inputs = random_inputs(np.random.default_rng(0), sum(LENGTHS), batch=2, heads=4, kv_heads=2)
     check_attention(inputs, mask.to_dense(), mask, backend="ascend", alibi_slopes=SLOPES if alibi else None)
 
 
@@ -160,6 +171,9 @@ def test_random_masks_positions_terms_and_limits(seed, monkeypatch):
         monkeypatch.setattr(plans, "LIMITS", cases.small_limits(rng))
         if len(passes.plan_of(inputs[0], scores).calls) <= 8:
             break
+    if seed % 4:
+        monkeypatch.setattr(totals, "SHORTEST_BAND", 1)
+        monkeypatch.setattr(totals, "CALLS_PER_BAND", 1)
     factors = drawn_factors(inputs, scores) if scores.dropout else 1.0
     check_backend(inputs, scores, dtype, partial=seed % 2 == 0, factors=factors)
 
