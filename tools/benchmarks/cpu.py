@@ -68,7 +68,7 @@ def documents(options: argparse.Namespace) -> None:
             work = replace(DOCS_8K, dtype=dtype, backward=backward)
             runs = {"ours": peers.ours(work), "sdpa": peers.sdpa_by_document(work, DOCUMENTS)}
             runs |= {} if backward else {"flex": peers.flex(work)}
-            seconds = in_turn(runs, options.rounds)
+            seconds = in_turn(runs, options.rounds, warm=not options.cold)
             slow = in_turn({"ours": runs["ours"], "paddle": peers.paddle_dense(work)}, 1) if dtype == "float32" else {}
             row(
                 f"{dtype}, {'forward and backward' if backward else 'forward'}",
@@ -152,7 +152,7 @@ def shapes(options: argparse.Namespace) -> None:
     table("Shape", "Ours, ms", "Ours, GFLOP/s", "SDPA, GFLOP/s")
     for label, (work, lengths) in cases.items():
         peer = peers.sdpa(work) if lengths is None else peers.sdpa_by_document(work, lengths)
-        seconds = in_turn({"ours": peers.ours(work), "sdpa": peer}, 3 * options.rounds)
+        seconds = in_turn({"ours": peers.ours(work), "sdpa": peer}, options.rounds, warm=not options.cold)
         cells = f"{statistics.median(seconds['ours']) * 1e3:.3g}", f"{rate(work.operations, seconds['ours']):.3g}"
         row(label, *cells, against(work, seconds, "sdpa"))
 
@@ -210,6 +210,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="the sections to run")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument(
+        "--cold", action="store_true", help="in documents and shapes, no untimed call before a timed one"
+    )
     parser.add_argument("--chart", metavar="PNG", help="where to draw the families")
     options = parser.parse_args()
     torch.set_num_threads(cpu.thread_count())

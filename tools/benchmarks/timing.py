@@ -5,12 +5,19 @@ import time
 from collections.abc import Callable
 
 
-def in_turn(contenders: dict[str, Callable[[], object]], rounds: int, pause: float = 0.03) -> dict[str, list[float]]:
-    """Each contender's seconds in each round, after one untimed round."""
+def in_turn(
+    contenders: dict[str, Callable[[], object]], rounds: int, *, pause: float = 0.03, warm: bool = False
+) -> dict[str, list[float]]:
+    """Each contender's seconds in each round, after one untimed round.
+
+    With ``warm``, each timed call follows an untimed one of the same contender, as steps do in a training loop.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, run in contenders.items():
             time.sleep(pause)  # Lets the last contender's OpenMP threads stop spinning.
+            if warm:
+                run()
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)
