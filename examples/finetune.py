@@ -23,6 +23,7 @@ from paddle_flashmask_npu import integrations
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRAINERS = ("paddlenlp", "paddleformers")
+TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "chat_template.*")
 
 
 def parse_arguments(argv):
@@ -31,7 +32,7 @@ def parse_arguments(argv):
     parser.add_argument("data", type=Path, help="a JSONL file")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name, or a folder in that format")
     parser.add_argument("--trainer", choices=TRAINERS, default=installed, required=installed is None)
-    parser.add_argument("--output", default="finetuned", help="the folder to save the model in")
+    parser.add_argument("--output", default="finetuned", help="the folder to save the model and its tokenizer in")
     parser.add_argument("--tokens", type=int, default=2048, help="the length of a packed row")
     parser.add_argument("--too-long", choices=("error", "split", "truncate"), default="error")
     parser.add_argument("--epochs", type=float, default=1)
@@ -51,7 +52,9 @@ def model_folder(name):
 def load_model(trainer, folder):
     models = import_module(f"{trainer}.transformers")
     if trainer == "paddlenlp":
-        return models.AutoModelForCausalLM.from_pretrained(str(folder), dtype="float32", convert_from_torch=True)
+        # This script saves .pdparams alone. PaddleNLP also leaves one beside the weights that it has converted.
+        from_torch = any(folder.glob("*.safetensors")) or not any(folder.glob("*.pdparams"))
+        return models.AutoModelForCausalLM.from_pretrained(str(folder), dtype="float32", convert_from_torch=from_torch)
     config = models.AutoConfig.from_pretrained(str(folder))
     config.fuse_rms_norm = False  # That kernel needs a GPU.
     # Its embedding gives zeros for the pad id, which in SmolLM2 also ends each turn.
@@ -61,6 +64,12 @@ def load_model(trainer, folder):
     )
     model.config.pad_token_id = pad_token_id
     return model
+
+
+def copy_tokenizer(folder, output):
+    for pattern in TOKENIZER_FILES:
+        for path in filter(Path.is_file, folder.glob(pattern)):
+            Path(output, path.name).write_bytes(path.read_bytes())
 
 
 class JsonLines(paddle.io.Dataset):
@@ -162,6 +171,7 @@ def main(argv=None):
     if args.should_save:
         # PaddleFormers' default format needs a GPU when there are several ranks.
         model.save_pretrained(options.output, save_checkpoint_format=None)
+        copy_tokenizer(folder, options.output)
 
 
 if __name__ == "__main__":

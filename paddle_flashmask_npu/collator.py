@@ -151,7 +151,9 @@ def _join_positions(parts: list[np.ndarray], tail: int) -> np.ndarray:
     if axes:
         # Text among images has the same position on all three axes.
         parts = [part if part.ndim == 3 else np.stack([part] * POSITION_AXES, 0 if axis == 2 else 2) for part in parts]
-    return np.concatenate([*parts, tail_positions(parts[0], tail)], axis, dtype=np.int64)
+    real = np.concatenate(parts, axis, dtype=np.int64)
+    # Dynamic RoPE scales every token by the row's largest position, so the tail must not raise it.
+    return np.concatenate([real, np.minimum(tail_positions(real, tail), real.max())], axis)
 
 
 def _join_media(samples: list[Mapping[str, Any]]) -> dict[str, np.ndarray]:

@@ -54,6 +54,13 @@ def test_each_trainers_form(trainer, ends):
     assert dtypes == {"input_ids": np.int64, "position_ids": np.int64, "labels": np.int64, ENDS: np.int32}
 
 
+def test_the_tail_never_raises_the_largest_position():
+    assert collate(SAMPLES, pad_to_multiple_of=10)["position_ids"] == [[0, 1, 2, 0, 1, 0, 1, 2, 2, 2]]
+    image = {"input_ids": [5, 5], "position_ids": [[0, 0], [0, 0], [0, 1]]}
+    positions = collate([image], pad_to_multiple_of=5)["position_ids"]
+    assert positions == [[[0, 0, 0, 1, 1]], [[0, 0, 0, 1, 1]], [[0, 1, 0, 1, 1]]]
+
+
 id_lists = st.lists(st.integers(0, 9), min_size=1, max_size=5)
 
 

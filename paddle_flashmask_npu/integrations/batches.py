@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checks import host_array, integer_array
+from ..data.documents import documents_from_mask
 from ..masks import FlashMask, families
 
 INDICES = "attn_mask_startend_row_indices"
@@ -30,6 +31,13 @@ def batch_mask(indices: Any, attention_mask: Any, batch: int, queries: int, keys
     return mask
 
 
+def numbers_documents(attention_mask: Any) -> bool:
+    """Whether this is a ``[batch, keys]`` mask that numbers a row's documents 1, 2, 3..."""
+    if attention_mask is None or np.ndim(attention_mask) != 2:
+        return False
+    return bool((host_array("attention_mask", attention_mask) > 1).any())
+
+
 def _from_attention_mask(attention_mask: Any, queries: int) -> FlashMask:
     array = host_array("attention_mask", attention_mask)
     if array.ndim not in (2, 3, 4) or (array < 0).any():
@@ -37,8 +45,18 @@ def _from_attention_mask(attention_mask: Any, queries: int) -> FlashMask:
             "attention_mask must be [batch, keys], [batch, queries, keys] or [batch, heads, queries, keys], with 0 for "
             f"what is hidden and nothing negative; got shape {list(array.shape)} and a least value of {array.min()}"
         )
+    if not array.any() and (array.ndim > 2 or array.dtype.kind == "f"):
+        raise ValueError(
+            "attention_mask is 0 everywhere, which hides every key; if it is meant to be added to the scores, "
+            "pass attention_mask == 0 instead"
+        )
     if array.ndim > 2:
         return FlashMask.from_dense(array != 0)
+    if numbers_documents(array):
+        documents, keys = documents_from_mask(array, array.shape), array.shape[1]
+        ends = np.zeros(array.shape, np.int64)
+        ends.flat[documents.indices] = documents.indices[documents.ends() - 1] % keys + 1
+        return FlashMask(np.maximum(ends - (keys - queries), 0), causal=True, num_queries=queries)
     if array.all():
         return families.causal(array.shape[1], num_queries=queries)
     return FlashMask(np.where(array, queries, 0), causal=True, num_queries=queries)
@@ -59,11 +77,13 @@ def document_lengths(mask: FlashMask) -> NDArray[Any]:
 
 
 def positions_cross_mask(positions: NDArray[Any], mask: FlashMask) -> bool:
-    """Whether ``[batch, length]`` positions start again, at 0 then 1, on a token that sees the one before it."""
-    rows = np.arange(1, mask.num_keys - 1)
-    sees_previous = ((mask.starts[..., :-2] <= rows) & (rows < mask.ends[..., :-2])).any(axis=(1, 2))
-    restarts = (positions[:, :-2] > 0) & (positions[:, 1:-1] == 0) & (positions[:, 2:] == 1)
-    return bool((restarts & sees_previous & (last_rows(mask)[:, 2:] > 0)).any())
+    """Whether ``[batch, length]`` positions start again, at 0 then 1, on a token that sees the real one before it."""
+    real, rows = last_rows(mask) > 0, np.arange(1, mask.num_keys - 1)
+    previous = np.maximum.accumulate(np.where(real, np.arange(mask.num_keys), 0), axis=1)[:, None, None, :-2]
+    starts, ends = (np.take_along_axis(bounds, previous, axis=-1) for bounds in (mask.starts, mask.ends))
+    sees_previous = ((starts <= rows) & (rows < ends)).any(axis=(1, 2))
+    restarts = (positions[:, 1:-1] == 0) & (positions[:, 2:] == 1)
+    return bool((restarts & sees_previous & real[:, 1:-1] & real[:, 2:]).any())
 
 
 def positions_follow_columns(positions: NDArray[Any], mask: FlashMask) -> bool:

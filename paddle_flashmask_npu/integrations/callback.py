@@ -1,13 +1,16 @@
 """What the two trainers' callbacks have in common."""
 
 import time
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 from paddle.distributed import fleet
 
-from ..checks import integer
+from ..checks import integer, one_of
+from ..collator import FlashMaskCollator
 from ..masks import FlashMask
 from ..packing import PackedBatchSampler
 from ..parallel import ContextParallel
@@ -62,14 +65,14 @@ class Callback:
             kv_cache: ``"half"`` keeps other ranks' keys for backward, and ``"full"`` their values too.
             cache_interval: ``n`` caches only layers 0, ``n + 1``, ``2 (n + 1)``... Alone, it implies ``"full"``.
         """
-        if kv_cache not in (None, "half", "full"):
-            raise ValueError(f"kv_cache must be None, 'half' or 'full', got {kv_cache!r}")
+        one_of("kv_cache", kv_cache, (None, "half", "full"))
         self._algorithm, self._ulysses_degree = algorithm, integer("ulysses_degree", ulysses_degree, minimum=1)
         self._kv_cache = kv_cache or (None if cache_interval is None else "full")
         self._cache_interval = 0 if cache_interval is None else integer("cache_interval", cache_interval)
         self._totals, self._clock, self._epoch = _Totals(), time.perf_counter(), 0
         self._batch: Any = None
         self._gradient_hooks: list[Any] = []
+        self._sharded: set[LanguageModelHook] = set()
 
     def __getattr__(self, name: str) -> Any:
         # In place of a TrainerCallback base class, so that this module imports without either trainer.
@@ -89,6 +92,8 @@ class Callback:
         self._check_arguments(args)
         if not any(hooks_of(model, DecoderHook)):
             raise ValueError(f"{type(model).__name__} would ignore a packed batch's mask; call enable(model) first")
+        _warn_of_removed_columns(train_dataloader, args)
+        self._stop_sharing()  # A run that failed never reached its end.
         if context_parallel_size() > 1:
             self._share_sequences(args, model)
         if isinstance(sampler := getattr(train_dataloader, "batch_sampler", None), PackedBatchSampler):
@@ -112,14 +117,17 @@ class Callback:
             )
         group = fleet.get_hybrid_communicate_group().get_sep_parallel_group()
         cp = ContextParallel(group, self._algorithm, ulysses_degree=self._ulysses_degree)
+        self._sharded = hooks
         for hook in hooks:
             hook.sharding = Sharding(cp, self._kv_cache, self._cache_interval)
         args.split_inputs_sequence_dim = False  # The Trainer's own split knows nothing of masks.
         # Paddle's fused all-reduce scrambles a strided gradient, which a weight used through .t() gets.
         trained = (parameter for parameter in model.parameters() if not parameter.stop_gradient)
-        self._gradient_hooks += [parameter.register_hook(lambda grad: grad.contiguous()) for parameter in trained]
+        self._gradient_hooks += [parameter.register_hook(_contiguous) for parameter in trained]
 
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+    def _stop_sharing(self, *args: Any, **kwargs: Any) -> None:
+        while self._sharded:
+            self._sharded.pop().sharding = None
         while self._gradient_hooks:
             self._gradient_hooks.pop().remove()
 
@@ -154,7 +162,24 @@ class Callback:
         self._clock = time.perf_counter()
 
     on_substep_end = on_step_end
+    on_train_end = _stop_sharing
     on_evaluate = on_save = _restart_clock
+
+
+def _contiguous(gradient: Any) -> Any:
+    # With amp_master_grad, an earlier hook has moved the gradient to main_grad.
+    return None if gradient is None else gradient.contiguous()
+
+
+def _warn_of_removed_columns(loader: Any, args: Any) -> None:
+    """A callback sees the dataset only once its columns are gone, so it can't tell which there were."""
+    ours = isinstance(getattr(loader, "collate_fn", None), FlashMaskCollator)
+    if ours and args.remove_unused_columns and isinstance(loader.dataset, import_module("datasets").Dataset):
+        warnings.warn(
+            f"With remove_unused_columns=True, FlashMaskCollator gets only the columns {loader.dataset.column_names}. "
+            "If the dataset had prompt_length, its prompts are now trained on; set remove_unused_columns=False.",
+            stacklevel=2,
+        )
 
 
 def _check_sampler(sampler: PackedBatchSampler, args: Any) -> None:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.distributed import fleet
 
 from ..checks import integer_array
+from ..data.documents import POSITION_AXES
 from ..masks import FlashMask
-from .batches import INDICES, batch_mask, positions_cross_mask, positions_follow_columns
+from .batches import INDICES, batch_mask, numbers_documents, positions_cross_mask, positions_follow_columns
 from .passes import ForwardPass
 from .patches import Call
 
@@ -32,6 +34,7 @@ class DecoderHook:
         arguments = call.arguments
         if not isinstance(arguments.get(INDICES), ForwardPass):
             self._refuse_unshared_sequence()
+            self.index_documents(arguments)
             arguments[INDICES] = ForwardPass(*self.read(arguments))
         # With indices and no attention_mask, the models build no dense mask.
         forward_pass, arguments["attention_mask"] = arguments[INDICES], None
@@ -43,6 +46,11 @@ class DecoderHook:
                 "must not; their attention was replaced or reconfigured after enable(), or does not call the library's"
             )
         return output
+
+    def index_documents(self, arguments: dict[str, Any]) -> None:
+        """Put indices in place of an ``attention_mask`` that numbers documents, which some models cast or add up."""
+        if arguments.get(INDICES) is None and numbers_documents(arguments.get("attention_mask")):
+            arguments[INDICES], arguments["attention_mask"] = self.read(arguments)[0], None
 
     def read(self, arguments: dict[str, Any]) -> tuple[FlashMask, int | None]:
         """The mask that a model's arguments describe, and how many positions a batch with indices uses."""
@@ -58,7 +66,10 @@ class DecoderHook:
             )
         if positions is None or cached:
             return mask, None
-        positions = integer_array("position_ids", positions)
+        positions = np.atleast_2d(integer_array("position_ids", positions))
+        if positions.ndim == 3 and len(positions) == POSITION_AXES:
+            # Within an image, single axes go back to 0. All three are 0 only at a document's first token.
+            positions = positions.max(axis=0)
         if positions.shape in ((1, length), (batch, length)):
             self._check_positions(positions, mask, indices is not None)
         return mask, None if indices is None else int(positions.max()) + 1

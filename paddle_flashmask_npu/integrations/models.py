@@ -15,6 +15,8 @@ from .patches import WrappedForward, replace, restore, wrap_forward
 from .sharding import LanguageModelHook
 
 _TOKEN_MIXERS = (nn.RNN, nn.BiRNN, nn.layer.rnn.RNNBase, nn.RNNCellBase, nn.Conv1D, nn.MultiHeadAttention)
+# The libraries' own heads of these kinds take no indices, or give one result for a whole row.
+_PADDED_ONLY_HEADS = ("ForSequenceClassification", "ForTokenClassification", "SentenceEmbedding")
 
 
 class Family(NamedTuple):
@@ -41,7 +43,7 @@ class Library(NamedTuple):
         if installed.partition(".post")[0] != self.version:
             raise ValueError(
                 f"{self.name} {installed} is not supported, as its models may treat masks otherwise than "
-                f"{self.version} does; run pip install 'paddle_flashmask_npu[{self.name}]'"
+                f"{self.version} does; run pip install {self.name}=={self.version}"
             )
 
 
@@ -119,6 +121,8 @@ def _served_decoders(model: Any, library: Library) -> list[tuple[Any, Family]]:
             raise ValueError(f"{name} is a pipeline-parallel or PaddleFleet model, which is not supported; {served}")
         if type(layer.forward).__name__.endswith("StaticFunction"):
             raise ValueError(f"{name} has been through to_static, which is not supported; use the dynamic model")
+        if _is_padded_only_head(layer, library):
+            raise ValueError(f"{name} is not supported, as it takes each row for one document; {served}")
         if _is_from_another_model(layer, library):
             raise ValueError(f"{name} is not supported; {served}, and models that wrap those or their decoders")
         found += [(layer, family) for family in library.families if library.is_a(layer, family.package, family.decoder)]
@@ -129,6 +133,11 @@ def _served_decoders(model: Any, library: Library) -> list[tuple[Any, Family]]:
             if not library.is_a(layer.self_attn, family.package, family.attention):
                 raise ValueError(f"{type(layer.self_attn).__name__} is not supported in place of {family.attention}")
     return found
+
+
+def _is_padded_only_head(layer: Any, library: Library) -> bool:
+    kinds = (kind for kind in type(layer).__mro__ if kind.__module__.startswith(f"{library.name}.transformers."))
+    return any(kind.__name__.endswith(_PADDED_ONLY_HEADS) for kind in kinds)
 
 
 def _is_from_another_model(layer: Any, library: Library) -> bool:

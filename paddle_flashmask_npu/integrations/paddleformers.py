@@ -7,7 +7,7 @@ from typing import Any
 from paddle import Tensor, nn
 
 from ..attention.given_masks import given_mask
-from .batches import INDICES
+from .batches import INDICES, numbers_documents
 from .callback import Callback
 from .models import Family, Library, disable, enable_model, layers, wrap_everywhere
 from .passes import ForwardPass, LayerTerms
@@ -128,7 +128,8 @@ def _as_in_training(experts: Any, call: Call) -> Any:
 def _require_image_positions(call: Call) -> Any:
     arguments = call.arguments
     positions = arguments.get("position_ids")
-    if {INDICES, "pixel_values"} <= set(call.given()) and (positions is None or positions.ndim != 3):
+    packed = INDICES in call.given() or numbers_documents(arguments.get("attention_mask"))
+    if packed and "pixel_values" in call.given() and (positions is None or positions.ndim != 3):
         raise ValueError(
             "a packed batch with images needs position_ids of [3, batch, length], as the model's own assume one image "
             "a row; give each sample the positions from model.get_rope_index"

@@ -49,17 +49,22 @@ class Call:
 class WrappedForward:
     """Hands each call to ``around``. It keeps the signature, by which the trainers choose a dataset's columns."""
 
-    def __init__(self, forward: Callable[..., Any], around: Callable[[Call], Any]) -> None:
+    def __init__(self, forward: Callable[..., Any], around: Callable[[Call], Any], owner: str) -> None:
+        self.owner = owner
         self.__wrapped__, self.__signature__, self.__name__ = forward, inspect.signature(forward), "forward"
         self.around: Callable[[Call], Any] | None = around
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call(self.__wrapped__, self.__signature__.bind(*args, **kwargs))
+        try:
+            call = Call(self.__wrapped__, self.__signature__.bind(*args, **kwargs))
+        except TypeError as error:
+            takes = ", ".join(self.__signature__.parameters)
+            raise TypeError(f"{self.owner}.forward can't take this batch ({error}); it takes {takes}") from None
         return call.run() if self.around is None else self.around(call)
 
 
 def wrap_forward(layer: Any, around: Callable[[Call], Any]) -> None:
-    replace(layer, "forward", WrappedForward(layer.forward, around))
+    replace(layer, "forward", WrappedForward(layer.forward, around, type(layer).__name__))
 
 
 class ConfigView:

@@ -70,7 +70,7 @@ class ShardedPass(ForwardPass):
 
 
 class LanguageModelHook:
-    """Wraps the ``forward`` of a model such as ``LlamaForCausalLM``. It does nothing until ``sharding`` is set.
+    """Wraps the ``forward`` of a model such as ``LlamaForCausalLM``. It shares nothing out until ``sharding`` is set.
 
     The batch is shared out here, not where it is loaded, because trainers may repack it or broadcast it in between.
     """
@@ -80,6 +80,7 @@ class LanguageModelHook:
         self.sharding: Sharding | None = None
 
     def __call__(self, call: Call) -> Any:
+        self.decoder.index_documents(call.arguments)
         if self.sharding is None or not (self.model.training and paddle.is_grad_enabled()):
             return call.run()
         cp, arguments = self.sharding.cp, call.arguments

@@ -30,6 +30,29 @@ def test_an_attention_mask_hides_padding_and_the_future(seed, queries, cached):
     np.testing.assert_array_equal(np.broadcast_to(visible, expected.shape), expected)
 
 
+@given(st.integers(0, 2**16), st.integers(1, 7), st.integers(0, 5))
+def test_an_attention_mask_that_numbers_documents_keeps_them_apart(seed, queries, cached):
+    rng, keys = np.random.default_rng(seed), queries + cached
+    numbers = np.sort(rng.integers(2, 5, (2, keys))) * (rng.random((2, keys)) < 0.8)
+    visible = batches.batch_mask(None, numbers, 2, queries, keys).to_dense()
+    expected = (numbers[:, cached:, None] == numbers[:, None]) & reference.window(queries, keys, None, 0)
+    real = numbers[:, cached:] > 0
+    np.testing.assert_array_equal(visible[:, 0][real], expected[real])
+
+
+@pytest.mark.parametrize(
+    ("attention_mask", "message"),
+    [
+        (np.zeros((1, 1, 3, 3), np.float32), "0 everywhere"),
+        (np.zeros((1, 3), np.float32), "0 everywhere"),
+        ([[1, 2, 1]], "must lie together"),
+    ],
+)
+def test_attention_masks_that_would_be_misread(attention_mask, message):
+    with pytest.raises(ValueError, match=message):
+        batches.batch_mask(None, attention_mask, 1, 3, 3)
+
+
 @given(lengths_of_documents, st.sampled_from(["paddlenlp", "paddleformers"]))
 def test_documents_are_found_again_in_either_trainers_indices(lengths, trainer):
     positions, mask = packed_row([[5] * length for length in lengths], trainer)
@@ -48,6 +71,10 @@ def test_answers_that_share_a_prompt_are_one_document_whose_positions_jump():
     ("positions", "real", "leaks"),
     [
         ([0, 1, 2, 0, 1], [1, 1, 1, 1, 1], True),
+        ([0, 1, 0, 0, 1], [1, 1, 1, 1, 1], True),
+        ([0, 0, 1, 2, 3], [1, 1, 1, 1, 1], True),
+        ([0, 1, 0, 0, 1], [1, 1, 0, 1, 1], True),
+        ([0, 1, 2, 0, 1], [1, 1, 1, 2, 2], False),
         ([1, 1, 0, 1, 2], [0, 0, 1, 1, 1], False),
         ([0, 0, 0, 1, 2], [0, 0, 1, 1, 1], False),
         ([0, 1, 2, 0, 0], [1, 1, 1, 0, 0], False),

@@ -25,7 +25,6 @@ from .trainers import (
     logits,
     logits_alone,
     only_paddleformers,
-    only_paddlenlp,
     packed,
     pad,
     tensors,
@@ -197,6 +196,16 @@ def test_a_dense_mask_and_a_flashmask_are_accepted():
     assert_close(logits(model, batch | {"attention_mask": paddle.to_tensor(mask.to_dense())}), expected)
 
 
+@every_model
+def test_an_attention_mask_that_numbers_documents(name):
+    model, batch, expected = enabled_model(name), packed(SAMPLES), logits_alone(tiny_model(name), SAMPLES)
+    del batch[INDICES]
+    batch["attention_mask"] = paddle.to_tensor(np.repeat([1, 2, 3, 4], [9, 1, 14, 6])[None])
+    assert_close(logits(model, batch), expected)
+    del batch["position_ids"]
+    assert_close(logits(model, batch), expected)
+
+
 def test_prepare_flashmask_inputs_feeds_the_model():
     inputs = fm.prepare_flashmask_inputs(pad(SAMPLES)["input_ids"], sequence_parallel=True, sp_size=8)
     actual = logits(enabled_model(), {key: inputs[key] for key in ("input_ids", "position_ids", INDICES)})
@@ -226,10 +235,15 @@ def test_a_softcap_that_a_model_passes_is_applied():
     assert_close(out[0], weights / weights.sum(1, keepdims=True) @ v[0, 0])
 
 
-@only_paddlenlp
-def test_dynamic_rope_scaling_goes_by_the_documents_and_not_the_row():
-    settings = {"rope_scaling_type": "dynamic_ntk", "rope_scaling_factor": 4.0, "max_position_embeddings": 16}
-    assert_close(logits(enabled_model(**settings), packed(SAMPLES)), logits_alone(tiny_model(**settings), SAMPLES))
+@pytest.mark.parametrize("multiple", [1, 128])
+def test_dynamic_rope_scaling_goes_by_the_documents_and_not_the_row(multiple):
+    settings = {"max_position_embeddings": 16} | (
+        {"rope_scaling_type": "dynamic_ntk", "rope_scaling_factor": 4.0}
+        if IS_NLP
+        else {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}}
+    )
+    actual = logits(enabled_model(**settings), packed(SAMPLES, pad_to_multiple_of=multiple))
+    assert_close(actual[:, :TOKENS], logits_alone(tiny_model(**settings), SAMPLES))
 
 
 class ValueModel(paddle.nn.Layer):

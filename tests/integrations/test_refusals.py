@@ -12,6 +12,7 @@ import paddle_flashmask_npu as fm
 from .trainers import (
     INDICES,
     IS_NLP,
+    MODELS,
     NAME,
     assert_close,
     decoder_of,
@@ -22,6 +23,7 @@ from .trainers import (
     logits_alone,
     only_paddlenlp,
     packed,
+    tiny_config,
     tiny_model,
     train,
     training_arguments,
@@ -92,11 +94,35 @@ def test_indices_that_a_wrapper_swallows():
         model(**packed(SAMPLES))
 
 
-def test_packed_positions_without_indices():
+def test_a_wrapper_that_takes_no_indices():
+    model = paddle.nn.Sequential(tiny_model())
+    hooks.enable(model)
     batch = packed(SAMPLES)
-    del batch[INDICES]
-    with pytest.raises(ValueError, match="position_ids start again"):
-        enabled_model()(**batch)
+    with pytest.raises(TypeError, match=f"Sequential.forward can't take this batch.*{INDICES}"):
+        model(batch["input_ids"], **{INDICES: batch[INDICES]})
+
+
+@pytest.mark.parametrize(
+    "head",
+    ["Qwen2ForSequenceClassification", "Qwen2ForTokenClassification", "Qwen2SentenceEmbedding"]
+    if IS_NLP
+    else ["Gemma3TextForSequenceClassification"],
+)
+def test_heads_that_take_a_row_for_one_document(head):
+    name = "qwen2" if IS_NLP else "gemma3"
+    kind = getattr(import_module(f"{NAME}.transformers.{MODELS[name][0]}.modeling"), head)
+    with pytest.raises(ValueError, match=f"{head} is not supported, as it takes each row"):
+        hooks.enable(kind(tiny_config(name, embedding_negatives_cross_device=False)))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_packed_positions_without_indices(name):
+    model = enabled_model(name)
+    for lengths in ([5, 7], [3, 1, 3], [1, 4]):
+        batch = packed(documents(lengths))
+        del batch[INDICES]
+        with pytest.raises(ValueError, match="position_ids start again"):
+            model(**batch)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +135,8 @@ def test_a_layer_that_mixes_tokens_takes_no_packed_batch(mixer):
     assert_close(logits_alone(inner, SAMPLES), logits_alone(tiny_model(), SAMPLES))
     with pytest.raises(ValueError, match=f"{type(mixer).__name__} would mix its documents"):
         inner(**packed(SAMPLES))
+    with pytest.raises(ValueError, match=f"{type(mixer).__name__} would mix its documents"):
+        inner(paddle.to_tensor([[3, 4, 5]]), attention_mask=paddle.to_tensor([[1, 2, 2]]))
 
 
 def test_an_attention_that_ignores_its_mask():

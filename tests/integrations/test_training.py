@@ -1,12 +1,18 @@
 """The library's real Trainer, on one rank."""
 
+import runpy
+import warnings
+from types import SimpleNamespace
+
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import paddle_flashmask_npu as fm
+from paddle_flashmask_npu.integrations import callback, models, sharding
 
-from ..pages import python_blocks
+from ..pages import ROOT, python_blocks
 from .trainers import (
     IS_NLP,
     NAME,
@@ -14,8 +20,12 @@ from .trainers import (
     assert_close,
     documents,
     enabled_model,
+    gradients,
     hooks,
+    library,
+    logits_alone,
     make_trainer,
+    packed,
     pad,
     tiny_model,
     train,
@@ -87,3 +97,74 @@ def test_the_examples_in_the_docs(tmp_path):
     names |= setting()
     exec(three_lines.replace("= Trainer(", "= PackedTrainer("), names)
     assert names["trainer"].state.global_step == 1
+
+
+@pytest.fixture
+def begin_sharing(monkeypatch, tmp_path):
+    """Starts a callback's context parallelism, on a group of this rank alone."""
+    monkeypatch.setattr(callback, "context_parallel_size", lambda: 2)
+    groups = SimpleNamespace(get_sep_parallel_group=lambda: None)
+    monkeypatch.setattr(callback, "fleet", SimpleNamespace(get_hybrid_communicate_group=lambda: groups))
+
+    def begin(model):
+        started = hooks.FlashMaskCallback()
+        started.on_train_begin(training_arguments(tmp_path), None, None, model=model, train_dataloader=None)
+        return started
+
+    return begin
+
+
+def test_context_parallelism_with_master_gradients(begin_sharing):
+    model, plain = (enabled_model(tie_word_embeddings=True) for _ in range(2))
+    begin_sharing(MixPrecisionLayer(model, "bfloat16"))
+    for each in (model, plain):
+        each(**packed(SAMPLES[:3]), return_dict=True).loss.backward()
+    assert all(parameter.main_grad.is_contiguous() for parameter in model.parameters())
+    assert_close({key: parameter.main_grad for key, parameter in model.named_parameters()}, gradients(plain))
+
+
+def test_sharing_ends_with_training(begin_sharing):
+    model = enabled_model()
+    started, (hook,) = begin_sharing(model), models.hooks_of(model, sharding.LanguageModelHook)
+    assert hook.sharding is not None
+    started.on_train_end(None, None, None)
+    assert hook.sharding is None
+
+
+@pytest.mark.parametrize(("table", "remove"), [(True, True), (True, False), (False, True)])
+def test_a_warning_where_prompt_length_is_dropped(table, remove, tmp_path):
+    from datasets import Dataset
+
+    samples = [{"input_ids": [3, 4, 5, 6], "prompt_length": 3}]
+    trainer = library.Trainer(
+        model=enabled_model(),
+        args=training_arguments(tmp_path, remove_unused_columns=remove, per_device_train_batch_size=1),
+        train_dataset=Dataset.from_list(samples) if table else Samples(samples),
+        data_collator=fm.FlashMaskCollator(NAME),
+        callbacks=[hooks.FlashMaskCallback()],
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.train()
+    warned = any("remove_unused_columns=False" in str(warning.message) for warning in caught)
+    trains_on_prompt = next(iter(trainer.get_train_dataloader()))["labels"].tolist() == [[4, 5, 6, -100]]
+    assert warned == trains_on_prompt == (table and remove)
+
+
+def test_the_examples_output_can_be_its_model(tmp_path, monkeypatch):
+    from tokenizers import Tokenizer
+    from tokenizers.models import BPE
+
+    example = runpy.run_path(str(ROOT / "examples" / "finetune.py"))
+    source, output, data = tmp_path / "source", tmp_path / "output", tmp_path / "data.jsonl"
+    source.mkdir()
+    Tokenizer(BPE({"a": 3, "b": 4}, [])).save(str(source / "tokenizer.json"))
+    (source / "tokenizer_config.json").write_text("{}")
+    data.write_text('{"text": "abba"}')
+    model, options = tiny_model(tie_word_embeddings=True), [str(data), "--trainer", NAME, "--output", str(output)]
+    with monkeypatch.context() as patch:
+        patch.setitem(example["main"].__globals__, "load_model", lambda *_: model)
+        example["main"]([*options, "--model", str(source)])
+    assert_close(logits_alone(example["load_model"](NAME, output), SAMPLES[:2]), logits_alone(model, SAMPLES[:2]))
+    example["main"]([*options, "--model", str(output)])
+    assert (output / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
