@@ -9,7 +9,7 @@ from .. import backends
 from ..backends.contract import Backend, Gradients, Scores
 from ..gradients import guarded, save_tensors, saved_tensors
 from ..tensors import device_type, full, without_autocast
-from .sinks import sink_gradient, with_sink
+from .sinks import row_bias_gradient, sink_gradient, with_sink
 
 
 def attend(
@@ -68,10 +68,13 @@ class _Attention(paddle.autograd.PyLayer):
         query, key, value, *extras = inputs
         rounded_out, grad_out = out.astype(query.dtype), grad_out.astype(query.dtype)
         grads = list(backend.backward(query, key, value, rounded_out, lse, grad_out, scores))
+        sink = extras[-1] if len(extras) > (scores.bias is not None) else None
         if scores.bias is None:
             grads.pop()
-        if len(extras) > (scores.bias is not None):
-            grads.append(sink_gradient(extras[-1], out, lse, grad_out))
+        elif scores.bias_needs_grad and scores.bias.shape[3] == 1:
+            grads[3] = row_bias_gradient(scores.bias, sink, out, lse, grad_out)
+        if sink is not None:
+            grads.append(sink_gradient(sink, out, lse, grad_out))
         return tuple(
             None if stopped else grad.astype(tensor.dtype)
             for grad, tensor, stopped in zip(grads, inputs, frozen, strict=True)

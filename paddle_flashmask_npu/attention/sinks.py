@@ -6,7 +6,7 @@ It joins once, after all merging. Given the output and LSE that include it, a ba
 import paddle
 from paddle import Tensor
 
-from ..backends.merge import LOWEST, beside_output, merge, softmax_weight
+from ..backends.merge import LOWEST, merge, softmax_weight
 from ..tensors import full, without_autocast
 
 
@@ -19,9 +19,23 @@ def with_sink(out: Tensor, lse: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
 @without_autocast
 def sink_gradient(sink: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor) -> Tensor:
     """float32 ``[heads]``, from the output and LSE that include the sink."""
-    weight = beside_output(softmax_weight(_beside_lse(sink) - lse.clip(min=LOWEST)))
-    expected = (out.astype("float32") * grad_out.astype("float32")).sum(axis=-1, keepdim=True)
-    return -(weight * expected).sum(axis=[0, 1, 3])
+    return -_gradient_of_each_row(sink, out, lse, grad_out).sum(axis=[0, 2])
+
+
+@without_autocast
+def row_bias_gradient(bias: Tensor, sink: Tensor | None, out: Tensor, lse: Tensor, grad_out: Tensor) -> Tensor:
+    """For a bias that is the same for every key. It matters only against a sink, so its gradient is known exactly,
+    where a backend's sum over the keys would be mostly rounding error."""
+    if sink is None:
+        return full(bias.shape, 0, paddle.float32, bias.place)
+    shared = [axis for axis, size in enumerate(bias.shape) if size == 1]
+    return _gradient_of_each_row(sink, out, lse, grad_out).unsqueeze(3).sum(axis=shared, keepdim=True)
+
+
+def _gradient_of_each_row(sink: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor) -> Tensor:
+    """``[batch, heads, queries]``: the gradient for raising all of a row's scores together."""
+    expected = (out.astype("float32") * grad_out.astype("float32")).sum(axis=-1).transpose([0, 2, 1])
+    return softmax_weight(_beside_lse(sink) - lse.clip(min=LOWEST)) * expected
 
 
 def _beside_lse(sink: Tensor) -> Tensor:

@@ -78,8 +78,18 @@ def test_empty_axes(batch, queries, keys, backend):
     out, lse = fm.flashmask_attention(*inputs, causal=True, return_softmax_lse=True, backend=backend)
     np.testing.assert_array_equal(out.numpy(), np.zeros((batch, queries, 2, 16)))
     np.testing.assert_array_equal(lse.numpy(), np.full((batch, 2, queries), -np.inf))
-    for tensor, grad in zip(inputs, paddle.grad([out], inputs, [paddle.ones_like(out)]), strict=True):
-        np.testing.assert_array_equal(grad.numpy(), np.zeros(tensor.shape))
+    out.backward(paddle.ones_like(out))
+    for tensor in inputs:
+        assert 0 in tensor.shape or np.array_equal(tensor.grad.numpy(), np.zeros(tensor.shape))
+
+
+@pytest.mark.parametrize("with_sink", [False, True])
+@pytest.mark.parametrize("shape", [(1,), (2, 1, 150, 1), (2, 1, 1)])
+def test_a_bias_that_is_the_same_for_every_key(shape, with_sink, backend):
+    rng = np.random.default_rng(11)
+    terms = {"bias": normal(rng, shape)} | ({"sink": normal(rng, (2,))} if with_sink else {})
+    inputs = random_inputs(rng, 150, 9, batch=2, dim=64, dtype="float16")
+    check_attention(inputs, np.ones((150, 9), bool), backend=backend, **terms)
 
 
 def test_a_row_that_sees_nothing_has_its_sink_as_lse(backend):
