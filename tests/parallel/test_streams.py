@@ -2,7 +2,6 @@
 
 import gc
 from collections import Counter
-from itertools import pairwise
 
 import numpy as np
 import paddle
@@ -222,8 +221,10 @@ def test_memory_falls_with_the_rank_count_on_one_long_document(algorithm):
         fabric.run(rank)
         return max(fabric.peak)
 
-    peaks = [peak(size) for size in (4, 8, 16)]
-    assert all(0 < fewer <= 0.55 * more for more, fewer in pairwise(peaks)), peaks
+    # Counted in a rank's own share of one tensor, the peak stops growing once the pipeline of steps is full.
+    shares = {size: peak(size) / (2048 // size * 2 * 64 * 4) for size in (4, 8, 16, 32)}
+    assert all(4 < count < 25 for count in shares.values()), shares
+    assert shares[32] == pytest.approx(shares[16], rel=0.01)
 
 
 @pytest.mark.parametrize("algorithm", ["ring", "adaptive", "allgather"])
