@@ -10,7 +10,6 @@ from ...masks.runs import Ints
 from .balance import balanced_teams
 from .workload import document_bounds, row_work
 
-PLACEMENTS = ("contiguous", "zigzag", "zigzag_document", "adaptive")
 MAX_RANKS = 4096
 
 
@@ -26,19 +25,29 @@ def split_sizes(length: Any, parts: int) -> Any:
     return [size + 1] * extra + [size] * (parts - extra)
 
 
-def place(mask: FlashMask, placement: str, world_size: int, team_size: int) -> Ints:
-    tokens = mask.num_keys
-    if placement == "zigzag":
-        return _zigzag(np.array([tokens]), world_size)
-    if placement == "zigzag_document":
-        return _zigzag(np.diff(document_bounds(mask)), world_size)
-    sizes = np.array(split_sizes(tokens, world_size))
-    ranks = np.arange(world_size, dtype=np.int32).repeat(sizes)
-    if placement == "adaptive" and team_size < world_size:
+def contiguous(mask: FlashMask, world_size: int, team_size: int) -> Ints:
+    return np.arange(world_size, dtype=np.int32).repeat(split_sizes(mask.num_keys, world_size))
+
+
+def zigzag(mask: FlashMask, world_size: int, team_size: int) -> Ints:
+    return _zigzag(np.array([mask.num_keys]), world_size)
+
+
+def zigzag_document(mask: FlashMask, world_size: int, team_size: int) -> Ints:
+    return _zigzag(np.diff(document_bounds(mask)), world_size)
+
+
+def adaptive(mask: FlashMask, world_size: int, team_size: int) -> Ints:
+    ranks = contiguous(mask, world_size, team_size)
+    if team_size < world_size:
         # A Ulysses team shares its work by heads, so only whole teams need balancing.
-        teams = balanced_teams(row_work(mask), document_bounds(mask), sizes.reshape(-1, team_size).sum(axis=1))
+        sizes = np.reshape(split_sizes(mask.num_keys, world_size), (-1, team_size)).sum(axis=1)
+        teams = balanced_teams(row_work(mask), document_bounds(mask), sizes)
         ranks[teams.argsort(kind="stable")] = ranks.copy()
     return ranks
+
+
+PLACEMENTS = {place.__name__: place for place in (contiguous, zigzag, zigzag_document, adaptive)}
 
 
 def _zigzag(lengths: Ints, world_size: int) -> Ints:

@@ -13,8 +13,7 @@ from ...masks.runs import Ints
 from ...masks.value import Immutable
 from . import schedules
 from .pictures import plot
-from .placements import place
-from .spans import run_bounds, spans_by_label
+from .placements import PLACEMENTS
 from .strategy import Strategy, checked_strategy
 from .workload import Needs, needed_keys, row_work
 
@@ -38,19 +37,18 @@ class Plan(Immutable):
     ) -> None:
         _check_mask(mask)
         if like is None:
-            ranks = place(mask, strategy.placement, strategy.world_size, strategy.ulysses_degree)
+            ranks = PLACEMENTS[strategy.placement](mask, strategy.world_size, strategy.ulysses_degree)
         else:
             _check_like(like, mask, strategy)
             ranks, strategy = like._ranks, strategy._replace(placement=like._strategy.placement)
-        teams = ranks // strategy.ulysses_degree
-        needs = needed_keys(mask, teams)
+        needs = needed_keys(mask, ranks // strategy.ulysses_degree)
         self.__dict__.update(
             mask=mask,
             _coordinates=coordinates or whole_positions(mask),
             _strategy=strategy,
             _ranks=ranks,
             _needs=needs,
-            _steps=_steps(strategy, needs, teams),
+            _steps=_steps(strategy, needs),
         )
 
     @property
@@ -132,13 +130,12 @@ def make_plan(
     return Plan(mask, strategy, like)
 
 
-def _steps(strategy: Strategy, needs: Needs, teams: Ints) -> list[schedules.Step]:
+def _steps(strategy: Strategy, needs: Needs) -> list[schedules.Step]:
     if strategy.algorithm == "ring":
         return schedules.ring_steps(needs, strategy.teams, strategy.inner_ring_size)
     if strategy.algorithm == "allgather":
-        bounds = run_bounds(teams)
-        return schedules.allgather_steps(spans_by_label(teams[bounds[:-1]], bounds), strategy.teams)
-    return schedules.direct_steps(needs, strategy.teams, limit=int(np.bincount(teams).max()))
+        return schedules.allgather_steps(needs, strategy.teams)
+    return schedules.direct_steps(needs, strategy.teams)
 
 
 def _check_mask(mask: Any) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .spans import Spans
+from .spans import Keys
 from .workload import Needs
 
 
@@ -19,7 +19,7 @@ class Hop(NamedTuple):
     source: int
     target: int
     owner: int
-    keys: Spans
+    keys: Keys
     onward: int
     """Where the target sends their gradients: to the team that holds them next, or home to the owner."""
 
@@ -43,21 +43,22 @@ def ring_steps(needs: Needs, teams: int, inner_size: int) -> list[Step]:
     return list(steps.values())
 
 
-def allgather_steps(held: dict[int, Spans], teams: int) -> list[Step]:
+def allgather_steps(needs: Needs, teams: int) -> list[Step]:
     """One step, in which every team gets every key."""
-    hops = [Hop(owner, to, owner, keys, owner) for owner, keys in held.items() for to in range(teams) if to != owner]
+    held = needs.held.items()
+    hops = [Hop(owner, to, owner, keys, owner) for owner, keys in held for to in range(teams) if to != owner]
     return [hops] if hops else []
 
 
-def direct_steps(needs: Needs, teams: int, limit: int) -> list[Step]:
-    """Owners send only what is needed, in few steps. In each, a team sends and receives at most ``limit`` keys."""
+def direct_steps(needs: Needs, teams: int) -> list[Step]:
+    """Owners send only what is needed, in few steps. In each, no team sends or receives more than the largest holds."""
+    limit = max(keys.size for keys in needs.held.values())
     steps: dict[int, Step] = defaultdict(list)
     sent, received = np.zeros((2, teams, 2 * teams), np.int64)
     for owner, reader in sorted(needs.by_pair, key=lambda pair: ((pair[1] - pair[0]) % teams, pair[0])):
         keys = needs.by_pair[owner, reader]
-        size = keys.size
-        step = int(np.argmax(np.maximum(sent[owner], received[reader]) + size <= limit))
-        sent[owner, step] += size
-        received[reader, step] += size
+        step = int(np.argmax(np.maximum(sent[owner], received[reader]) + keys.size <= limit))
+        sent[owner, step] += keys.size
+        received[reader, step] += keys.size
         steps[step].append(Hop(owner, reader, owner, keys, owner))
     return list(steps.values())

@@ -23,16 +23,21 @@ class Spans(NamedTuple):
         return (self.starts - (lengths.cumsum() - lengths)).repeat(lengths) + np.arange(lengths.sum())
 
 
+class Keys(NamedTuple):
+    """Some of one team's spans. A bit stands for each, so that even scattered keys take little room."""
+
+    spans: Spans
+    chosen: Ints
+    """The bits, packed."""
+    size: int
+
+    def positions(self) -> Ints:
+        """int64 ``[size]``, ascending."""
+        chosen = np.unpackbits(self.chosen, count=len(self.spans.starts)).view(np.bool_)
+        return Spans(self.spans.starts[chosen], self.spans.ends[chosen]).positions()
+
+
 def run_bounds(values: Ints) -> Ints:
     """Where each run of equal entries along the last axis starts, and then that axis's length."""
     changes = np.atleast_2d(values[..., 1:] != values[..., :-1]).any(axis=0)
     return np.concatenate([[0], np.flatnonzero(changes) + 1, [values.shape[-1]]])
-
-
-def spans_by_label(labels: Ints, bounds: Ints) -> dict[int, Spans]:
-    """The tokens of each label but -1, where ``labels[n]`` is that of ``bounds[n] <= token < bounds[n + 1]``."""
-    runs = run_bounds(labels)
-    labels, starts, ends = labels[runs[:-1]], bounds[runs[:-1]], bounds[runs[1:]]
-    order = labels.argsort(kind="stable")
-    groups = np.split(order, run_bounds(labels[order])[1:-1])
-    return {int(labels[group[0]]): Spans(starts[group], ends[group]) for group in groups if labels[group[0]] >= 0}
