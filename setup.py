@@ -14,7 +14,12 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 INSTRUCTION_SETS = {
-    "x86_64": {"plain": [], "avx2": [*AVX2, "-DFLASHMASK_AVX2"], "avx512": [*AVX512, "-DFLASHMASK_AVX512"]},
+    "x86_64": {
+        "plain": [],
+        "avx2": [*AVX2, "-DFLASHMASK_AVX2"],
+        "avx512": [*AVX512, "-DFLASHMASK_AVX512"],
+        "avx512_bf16": [*AVX512, "-mavx512bf16", "-DFLASHMASK_AVX512", "-DFLASHMASK_BF16"],
+    },
     "aarch64": {"neon": []},
     "arm64": {"neon": []},
 }

@@ -10,6 +10,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the Paddle device that tests run on: cpu, npu or gpu")
     parser.addoption("--kernel-program", help="run the cpu kernel in this program; see tools/check-kernel")
+    parser.addoption("--bfloat16-kernel-program", help="the same, for bfloat16 calls alone")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,4 +28,4 @@ def kernel_program(request, monkeypatch):
     if command:
         from .backends.cpu.replay import Replay
 
-        Replay(command).install(monkeypatch)
+        Replay(command, request.config.getoption("--bfloat16-kernel-program")).install(monkeypatch)

@@ -9,8 +9,8 @@ from paddle import Tensor
 
 from ...tensors import empty
 from ..contract import Gradients
-from .library import instruction_set, load, thread_count
-from .records import CALL, DTYPE_CODES, FLOAT32, GRADIENTS
+from .library import kernel, thread_count
+from .records import BFLOAT16, CALL, DTYPE_CODES, FLOAT32, GRADIENTS
 
 # In multiply-adds of the forward pass, of which a core does some 40 billion a second.
 _WORTH_A_THREAD = 4 * 10**6
@@ -82,7 +82,7 @@ def _run(
         out.data_ptr(), FLOAT32 if out.element_size() == 4 else code, *out.strides,
         lse.data_ptr(),
     )  # fmt: skip
-    run = getattr(load(instruction_set()), function)
+    run = getattr(kernel(code == BFLOAT16), function)
     if run(call, *records) if interrupt is None else _run_interruptibly(interrupt, run, call, *records):
         raise MemoryError(f"the cpu kernel ran out of memory on a query of shape {list(query.shape)}")
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 from functools import cache
 from importlib.util import find_spec
+from itertools import takewhile
 
 
 def unavailable() -> str | None:
@@ -18,7 +19,7 @@ def instruction_sets() -> tuple[str, ...]:
     if _path("plain") is None:
         return ("neon",) if _path("neon") else ()
     count = 1 + load("plain").flashmask_wider_instruction_sets()
-    return tuple(name for name in reversed(("plain", "avx2", "avx512")[:count]) if _path(name))
+    return tuple(reversed(list(takewhile(_path, ("plain", "avx2", "avx512", "avx512_bf16")[:count]))))
 
 
 def instruction_set() -> str:
@@ -28,6 +29,12 @@ def instruction_set() -> str:
     if name not in usable:
         raise ValueError(f"FLASHMASK_CPU_ISA must be one of {', '.join(usable)} on this machine, got {name!r}")
     return name
+
+
+def kernel(bfloat16: bool) -> ctypes.CDLL:
+    """The build for a call. The one with bfloat16 dot products would round any other inputs."""
+    name = instruction_set()
+    return load("avx512" if name == "avx512_bf16" and not bfloat16 else name)
 
 
 def thread_count() -> int:

@@ -17,8 +17,8 @@ _MASK = Struct("2Q4q")
 _TERMS = Struct("3Q d 2Q4q Q2q Q4q d4q")
 _SELECTION = Struct("3Q2q")
 
-FLOAT32 = 0
-DTYPE_CODES = {paddle.float32: FLOAT32, paddle.bfloat16: 1, paddle.float16: 2}
+FLOAT32, BFLOAT16, FLOAT16 = range(3)
+DTYPE_CODES = {paddle.float32: FLOAT32, paddle.bfloat16: BFLOAT16, paddle.float16: FLOAT16}
 
 
 def mask_record(mask: FlashMask) -> bytes:

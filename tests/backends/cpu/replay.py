@@ -34,8 +34,8 @@ def extent(shape, byte_strides, item_size):
 class Replay(threading.local):
     """Stands in for the loaded library, and notes the extent of each address that the backend takes."""
 
-    def __init__(self, command):
-        self.command, self.extents = shlex.split(command), {}
+    def __init__(self, command, bfloat16_command):
+        self.commands, self.extents = {False: command, True: bfloat16_command or command}, {}
 
     def install(self, monkeypatch):
         data_ptr, array_address = paddle.Tensor.data_ptr, records._address
@@ -52,10 +52,14 @@ class Replay(threading.local):
             records, "_address", lambda x: self.note(array_address(x), extent(x.shape, x.strides, x.itemsize))
         )
         monkeypatch.setattr(cpu, "mask_record", fresh_mask_record)
-        monkeypatch.setattr(launch, "load", lambda _: self)
+        monkeypatch.setattr(launch, "kernel", self.choose)
         monkeypatch.setattr(launch, "_WORTH_A_THREAD", 1)
         monkeypatch.setattr(launch, "_WORTH_INTERRUPTING", float("inf"))
         monkeypatch.setenv("FLASHMASK_NUM_THREADS", "3")
+
+    def choose(self, bfloat16):
+        self.command = shlex.split(self.commands[bfloat16])
+        return self
 
     def note(self, address, size):
         self.extents[address] = max(size, self.extents.get(address, 0))

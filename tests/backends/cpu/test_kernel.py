@@ -53,6 +53,14 @@ def test_weights_are_accurate_over_the_whole_range(instruction_set):
     np.testing.assert_allclose(out, 1 / (1 + np.exp(-scores.astype(np.float64))), rtol=1e-5)
 
 
+def test_dropout_adds_no_rounding_of_its_own_to_a_lone_weight(instruction_set):
+    inputs = random_inputs(np.random.default_rng(0), 64, dim=32, dtype="bfloat16")
+    out = to_numpy(fm.flashmask_attention(*inputs, window_size=0, dropout=0.3, backend="cpu"))
+    boosted = (inputs[2].astype("float32") * float(np.float32(1 / 0.7))).astype("bfloat16")
+    assert out.any()
+    np.testing.assert_array_equal(out[out != 0], to_numpy(boosted)[out != 0])
+
+
 def results(inputs, mask, **options):
     out = fm.flashmask_attention(*inputs, mask, backend="cpu", **options)
     leaves = [*inputs, *([options["bias"]] if "bias" in options else [])]
@@ -60,15 +68,16 @@ def results(inputs, mask, **options):
 
 
 @pytest.mark.parametrize("case", ["causal", "eviction", "global_window", "head masks", "one query", *range(5)])
-def test_the_bits_do_not_depend_on_the_run_or_the_thread_count(case, monkeypatch):
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_the_bits_do_not_depend_on_the_run_or_the_thread_count(case, dtype, monkeypatch):
     rng, length, options = np.random.default_rng(0), 700, {"dropout": 0.1, "fixed_seed_offset": (1, 1)}
-    inputs, mask = random_inputs(rng, length, batch=2, heads=4, kv_heads=2, dim=8), None
+    inputs, mask = random_inputs(rng, length, batch=2, heads=4, kv_heads=2, dim=8, dtype=dtype), None
     if case == "head masks":
         mask = fm.FlashMask(random_indices(rng, 4, length, length, heads=4), causal=False)
     elif case == "one query":
-        inputs = random_inputs(rng, 1, 5000)
+        inputs = random_inputs(rng, 1, 5000, dtype=dtype)
     elif isinstance(case, str):
-        inputs, mask = random_inputs(rng, 2 * length, heads=1), gallery.example(case, [2 * length])
+        inputs, mask = random_inputs(rng, 2 * length, heads=1, dtype=dtype), gallery.example(case, [2 * length])
     else:
         shape = [(length, length), (2, 1, 1, length), (2, 4, length, 1), (4, 1, length), (2, 4, 1, length)][case]
         options["bias"] = normal(rng, shape)

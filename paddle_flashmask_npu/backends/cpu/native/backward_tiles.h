@@ -42,12 +42,14 @@ class KeyBlock {
         terms_(terms),
         state_(state),
         capacity_(round_up(capacity, kPanel)),
-        key_size_(panel_size(call.dim)),
-        value_size_(panel_size(call.value_dim)),
+        values_at_(panel_size(cells_for(call.dim))),
+        grad_keys_at_(values_at_ + panel_size(cells_for(call.value_dim))),
+        grad_values_at_(grad_keys_at_ + panel_size(call.dim)),
+        panel_size_(grad_values_at_ + panel_size(call.value_dim)),
         row_stride_(padded_stride(std::max(call.dim, call.value_dim))),
         panels_(new KeyPanel[ceil_div(capacity, kPanel)]),
-        storage_(ceil_div(capacity, kPanel) * 2 * (key_size_ + value_size_)),
-        key_strips_(capacity_ * round_up(call.dim, kStrip)),
+        storage_(ceil_div(capacity, kPanel) * panel_size_),
+        key_strips_(capacity_ / kPack * round_up(call.dim, kStrip)),
         rows_(2 * kLanes * row_stride_),
         grids_(4 * kQueryTile * kPanel),
         grad_scores_(kQueryTile * kGroupStride) {}
@@ -56,7 +58,7 @@ class KeyBlock {
     batch_ = batch, kv_head_ = kv_head, keys_ = keys;
     count_ = int(ceil_div(keys.size(), kPanel));
     for (int first = 0; first < keys.size(); first += kLanes) {
-      float *const key_rows = rows_ + kLanes * row_stride_, *const panel = keys_of(first / kPanel) + first % kPanel;
+      float *const key_rows = rows_ + kLanes * row_stride_, *const panel = storage_of(first / kPanel) + first % kPanel;
       bool poisoned[kLanes] = {};
       for (int n = 0; n < kLanes; ++n) {
         const int64_t key = keys.first + first + n, ahead = std::min(key + kRowsAhead, keys.last - 1);
@@ -64,14 +66,15 @@ class KeyBlock {
         prefetch_row(call_.value, batch, ahead, kv_head, call_.value_dim);
         KeyTile::load_key(call_, batch, std::min(key, keys.last - 1), kv_head, key_rows + n * row_stride_,
                           rows_ + n * row_stride_, [&](float*) { poisoned[n] = true; });
-        for (int at = 0; at < call_.dim; at += kLanes)
-          store(key_strip(first + n, at), load(key_rows + n * row_stride_ + at));
       }
-      rows_to_panel(key_rows, row_stride_, call_.dim, panel);
-      rows_to_panel(rows_, row_stride_, call_.value_dim, panel + key_size_);
+      for (int at = 0; at < call_.dim; at += kLanes)
+        pack_down(key_rows + at, row_stride_, {0, std::min(kLanes, keys.size() - first)}, 1, key_strip(first, at),
+                  kStrip);
+      pack_into_panel(key_rows, row_stride_, call_.dim, panel);
+      pack_into_panel(rows_, row_stride_, call_.value_dim, panel + values_at_);
       for (int n = 0; n < kLanes; ++n) panel[n] = poisoned[n] ? kNotANumber : panel[n];
     }
-    for (int n = 0; n < count_; ++n) clear(grad_keys_of(n), key_size_ + value_size_);
+    for (int n = 0; n < count_; ++n) clear(storage_of(n) + grad_keys_at_, panel_size_ - grad_keys_at_);
   }
 
   // append(list, key) adds one key with its runs. Returns the reach of the whole block.
@@ -111,84 +114,88 @@ class KeyBlock {
   }
 
   void finish() const {
-    store_gradient(grads_.key, int(call_.dim), 0);
-    store_gradient(grads_.value, int(call_.value_dim), key_size_);
+    store_gradient(grads_.key, int(call_.dim), grad_keys_at_, float(call_.scale));
+    store_gradient(grads_.value, int(call_.value_dim), grad_values_at_, 1);
   }
 
  private:
   using PanelGrid = Grid<false, Slots<kQueryTile>, Keys<kPanel>>;
   // The query's gradient waits for a group of panels, so that its product is deep enough to run at full speed.
-  static constexpr int kGroupPanels = 192 / kPanel, kGroupStride = padded_stride(kGroupPanels * kPanel);
+  static constexpr int kPanelCells = kPanel / kPack, kGroupPanels = 192 / kPanel,
+                       kGroupStride = padded_stride(kGroupPanels * kPanelCells);
 
   // A panel's storage is its keys, its values, and their two gradients, each [dim][kPanel].
-  float* keys_of(int panel) const { return storage_ + panel * 2 * (key_size_ + value_size_); }
-  float* grad_keys_of(int panel) const { return keys_of(panel) + key_size_ + value_size_; }
+  float* storage_of(int panel) const { return storage_ + panel * panel_size_; }
 
   // The keys once more, for the query's gradient: [dim / kStrip][keys][kStrip].
   float* key_strip(int key, int at) const {
-    return key_strips_ + (at / kStrip * capacity_ + key) * kStrip + at % kStrip;
+    return key_strips_ + (at / kStrip * capacity_ + key) / kPack * kStrip + at % kStrip;
   }
 
   void meet_panel(int number, const PanelGrid& grid, bool whole) {
     const int first = int(grid.lines().first), count = grid.lines().size(), vectors = grid.vectors();
     const int dim = int(call_.dim), value_dim = int(call_.value_dim);
-    const float *queries = tile.queries + first * tile.stride, *grad_out = tile.grad_out + first * tile.out_stride;
-    float *const weights = grids_, *const grad_weights = weights + kQueryTile * kPanel;
-    float* const grad_scores = grad_scores_ + first * kGroupStride + number % kGroupPanels * kPanel;
-    float *const keys = keys_of(number), *const grad_keys = grad_keys_of(number);
+    float *const weights = grids_, *const grads = weights + kQueryTile * kPanel, *const panel = storage_of(number);
 
-    multiply<Layout::kByRows>({queries, tile.stride, keys, weights, kPanel, dim}, count, vectors);
-    multiply<Layout::kByRows>({grad_out, tile.out_stride, keys + key_size_, grad_weights, kPanel, value_dim}, count,
-                              vectors);
+    multiply<Layout::kByRows>(
+        {tile.queries + first * tile.stride, tile.stride, panel, weights, kPanel, cells_for(dim), float(call_.scale)},
+        count, vectors);
+    multiply<Layout::kByRows>({tile.grad_out + first * tile.out_stride, tile.out_stride, panel + values_at_, grads,
+                               kPanel, cells_for(value_dim)},
+                              count, vectors);
     if (terms_) {
-      differentiate_with_terms(grid, whole, panels_[number].keys.count, weights, grad_weights, grad_scores);
+      differentiate_with_terms(grid, whole, panels_[number].keys.count, weights, grads);
     } else if (whole) {
-      differentiate<false>(grid, weights, grad_weights, grad_scores);
+      differentiate<false>(grid, weights, grads);
     } else {
       grid.hide_masked(weights);
-      differentiate<true>(grid, weights, grad_weights, grad_scores);
+      differentiate<true>(grid, weights, grads);
     }
-    multiply<Layout::kByColumns>({grad_out, tile.out_stride, weights, grad_keys + key_size_, kPanel, count, true},
-                                 value_dim, vectors);
-    multiply<Layout::kByColumns, kGroupStride>({queries, tile.stride, grad_scores, grad_keys, kPanel, count, true}, dim,
-                                               vectors);
+    float* const in_group = grad_scores_ + first * kGroupStride + number % kGroupPanels * kPanelCells;
+    for (int n = 0; n < count; ++n) pack_along(grads + n * kPanel, kPanel, in_group + n * kGroupStride);
+    add_key_gradient(grid, weights, tile.grad_out_down, tile.out_stride, value_dim, panel + grad_values_at_);
+    add_key_gradient(grid, grads, tile.queries_down, tile.stride, dim, panel + grad_keys_at_);
   }
 
-  // Turns scores into weights, and makes the scores' gradient. Hidden pairs give exact zeros, whatever else is NaN.
+  // Adds the tile's rows, weighted by a grid, to a panel.
+  static void add_key_gradient(const PanelGrid& grid, float* factors, const float* rows, int stride, int dim,
+                               float* sums) {
+    const Range cells = cells_for(grid.lines());
+    pack_down(factors, kPanel, grid.lines(), grid.vectors(), factors, kPanel);
+    multiply<Layout::kByColumns>({rows + cells.first * stride, stride, factors, sums, kPanel, cells.size(), 1, true},
+                                 dim, grid.vectors());
+  }
+
+  // Turns scores into weights, and the weights' gradient into the scores'. Hidden pairs give exact zeros, whatever
+  // else is NaN.
   template <bool kSomeHidden>
-  void differentiate(const PanelGrid& grid, float* weights, const float* grad_weights, float* grad_scores) const {
-    const int first = int(grid.lines().first);
-    grid.each_vector([&](int line, int lane, int at) {
+  void differentiate(const PanelGrid& grid, float* weights, float* grads) const {
+    grid.each_vector([&](int line, int, int at) {
       const Floats score = load(weights + at);
       const Ints visible = kSomeHidden ? score != -kInfinity : splat(-1);
       const Floats weight = exponential(score - tile.lse[line]);
       store(weights + at, Ints(weight) & visible);
-      store(grad_scores + (line - first) * kGroupStride + lane,
-            Ints(weight * (load(grad_weights + at) - tile.expected[line])) & visible);
+      store(grads + at, Ints(weight * (load(grads + at) - tile.expected[line])) & visible);
     });
   }
 
-  void differentiate_with_terms(const PanelGrid& grid, bool whole, int keys, float* weights, float* grad_weights,
-                                float* grad_scores) const {
+  void differentiate_with_terms(const PanelGrid& grid, bool whole, int keys, float* weights, float* grads) const {
     const Terms& terms = *terms_;
     float *const cap_slopes = grids_ + 2 * kQueryTile * kPanel, *const factors = cap_slopes + kQueryTile * kPanel;
-    const auto grad_at = [&](int line, int lane) {
-      return grad_scores + (line - grid.lines().first) * kGroupStride + lane;
-    };
     grid.add_terms(terms, weights, cap_slopes);
     if (!whole) grid.hide_masked(weights);
-    if (terms.dropout) grid.drop(terms, grad_weights, factors);
-    differentiate<true>(grid, weights, grad_weights, grad_scores);
+    if (terms.dropout) grid.drop(terms, grads, terms.dropout_boost(), factors);
+    differentiate<true>(grid, weights, grads);
     if (terms.dropout)
       grid.each_vector([&](int, int, int at) { store(weights + at, load(weights + at) * load(factors + at)); });
-    for (int line = int(grid.lines().first); terms.grad_bias && line < grid.lines().last; ++line) {
+    for (int n = 0; terms.grad_bias && n < grid.lines().size(); ++n) {
       for (int lane = 0; lane < keys; ++lane)
-        terms.grad_bias[grid.bias_index(terms, line, lane)] += *grad_at(line, lane);
+        terms.grad_bias[grid.bias_index(terms, int(grid.lines().first) + n, lane)] += grads[n * kPanel + lane];
     }
     if (terms.softcap) {
-      grid.each_vector([&](int line, int lane, int at) {
-        const Floats grad = load(grad_at(line, lane));
-        store(grad_at(line, lane), Ints(grad * load(cap_slopes + at)) & (grad != 0));
+      grid.each_vector([&](int, int, int at) {
+        const Floats grad = load(grads + at);
+        store(grads + at, Ints(grad * load(cap_slopes + at)) & (grad != 0));
       });
     }
   }
@@ -210,27 +217,27 @@ class KeyBlock {
       if (panels.empty()) continue;
       for (int64_t n = panels.first; n < panels.last; ++n) {
         const auto zero = [&](int64_t from, int64_t to) {
-          for (; from < to; ++from) clear(grad_scores_ + from * kGroupStride + n * kPanel, kPanel);
+          for (; from < to; ++from) clear(grad_scores_ + from * kGroupStride + n * kPanelCells, kPanelCells);
         };
         zero(first, std::min<int64_t>(live[n].first, last));
         zero(std::max<int64_t>(live[n].last, first), last);
       }
       const int first_key = int(first_panel + panels.first) * kPanel;
-      const int depth = std::min(panels.size() * kPanel, keys_.size() - first_key);
+      const int depth = cells_for(std::min(panels.size() * kPanel, keys_.size() - first_key));
       for (int at = 0; at < call_.dim; at += kStrip) {
         multiply<Layout::kByRows, kStrip, kStripVectors>(
-            {grad_scores_ + first * kGroupStride + panels.first * kPanel, kGroupStride, key_strip(first_key, at),
-             tile.grad_queries + first * tile.stride + at, tile.stride, depth, true},
+            {grad_scores_ + first * kGroupStride + panels.first * kPanelCells, kGroupStride, key_strip(first_key, at),
+             tile.grad_queries + first * tile.stride + at, tile.stride, depth, 1, true},
             last - first, std::min(kStripVectors, vectors_for(call_.dim - at)));
       }
     }
   }
 
-  void store_gradient(const Tensor& tensor, int dim, int64_t offset) const {
+  void store_gradient(const Tensor& tensor, int dim, int64_t offset, float scale) const {
     const Result result(tensor, call_.batch, dim);
     for (int n = 0; n < keys_.size(); ++n) {
-      if (n % kLanes == 0) panel_to_rows(grad_keys_of(n / kPanel) + offset + n % kPanel, dim, rows_, row_stride_);
-      result.put(batch_, keys_.first + n, kv_head_, rows_ + n % kLanes * row_stride_);
+      if (n % kLanes == 0) panel_to_rows(storage_of(n / kPanel) + offset + n % kPanel, dim, rows_, row_stride_);
+      result.put(batch_, keys_.first + n, kv_head_, rows_ + n % kLanes * row_stride_, scale);
     }
   }
 
@@ -238,7 +245,7 @@ class KeyBlock {
   const Gradients& grads_;
   const Terms* terms_;
   const QueryState& state_;
-  const int64_t capacity_, key_size_, value_size_;
+  const int64_t capacity_, values_at_, grad_keys_at_, grad_values_at_, panel_size_;
   const int row_stride_;
   const std::unique_ptr<KeyPanel[]> panels_;
   const Buffer storage_, key_strips_, rows_, grids_, grad_scores_;

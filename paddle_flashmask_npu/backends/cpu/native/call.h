@@ -57,6 +57,8 @@ struct Terms {
   int64_t blocks_batch_stride, blocks_head_stride, blocks_row_stride, heads_per_blocks_head;
   double dropout;
   int64_t threshold, row_key, column_key, first_head;
+
+  float dropout_boost() const { return float(1 / (1 - dropout)); }
 };
 
 // NSA's choice of key blocks, as backends/selection.py describes it.

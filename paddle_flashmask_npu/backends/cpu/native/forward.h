@@ -145,8 +145,11 @@ class Forward {
       if (call_.interrupted()) return;
       tile.keys.count = 0;
       tile.keys.runs = int(plane.runs);
-      for (int64_t key = span.first; key < span.last; ++key) {
-        if (plane.is_seen(key, rows)) plane.append_to(tile.keys, key);
+      // Keys that share a cell stay together, or the order of a sum would depend on the task's rows.
+      for (int64_t first = span.first; first < span.last; first += kPack) {
+        const int64_t last = std::min(first + kPack, span.last);
+        if (!plane.is_seen(first, rows) && !plane.is_seen(last - 1, rows)) continue;
+        for (int64_t key = first; key < last; ++key) plane.append_to(tile.keys, key);
       }
       tile.keys.describe(terms_);
       bool loaded = false;

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "matrix.h"
-#include "rows.h"
+#include "operands.h"
 #include "scores.h"
 
 namespace flashmask {
 
 constexpr int kKeyTile = 192;
 
-// Up to kKeyTile keys and values of one head, as float32 rows.
+// Up to kKeyTile keys and values of one head, as operands.
 class KeyTile {
  public:
   Keys<kKeyTile> keys;
@@ -29,7 +29,9 @@ class KeyTile {
       prefetch_row(call.value, batch, ahead, kv_head, call.value_dim);
       load_key(call, batch, keys.index[n], kv_head, key_rows + n * key_stride, value_rows + n * value_stride,
                [](float* key) { key[0] = kNotANumber; });
+      pack_along(key_rows + n * key_stride, call.dim, key_rows + n * key_stride);
     }
+    pack_down(value_rows, value_stride, {0, keys.count}, vectors_for(call.value_dim), value_rows, value_stride);
   }
 
   // A weight of 0 doesn't hide an inf or a NaN. So such a key and value become zeros, and poison(key) makes sure
@@ -62,19 +64,19 @@ class QueryPanel {
   using PanelGrid = Grid<true, Slots<kPanel>, Keys<kKeyTile>>;
   Slots<kPanel> slots;
 
-  static int64_t storage_size(const Call& call) { return panel_size(call.dim) + panel_size(call.value_dim); }
+  static int64_t storage_size(const Call& call) { return panel_size(cells_for(call.dim)) + panel_size(call.value_dim); }
 
   void start(const Call& call, int64_t batch, float* storage, const PanelScratch& scratch) {
     queries_ = storage;
-    out_ = storage + panel_size(call.dim);
+    out_ = storage + panel_size(cells_for(call.dim));
     for (int first = 0; first < slots.count; first += kLanes) {
       for (int n = first; n < first + kLanes; ++n) {
         const int ahead = std::min(n + kRowsAhead, slots.count - 1);
         prefetch_row(call.query, batch, slots.row[ahead], slots.head[ahead], call.dim);
         load_row(call.query, batch, slots.row[n], slots.head[n], call.dim,
-                 scratch.rows + (n - first) * scratch.row_stride, float(call.scale));
+                 scratch.rows + (n - first) * scratch.row_stride);
       }
-      rows_to_panel(scratch.rows, scratch.row_stride, call.dim, queries_ + first);
+      pack_into_panel(scratch.rows, scratch.row_stride, call.dim, queries_ + first);
     }
     clear(out_, panel_size(call.value_dim));
     std::fill_n(highest_, kPanel, kLowest);
@@ -86,17 +88,21 @@ class QueryPanel {
               const PanelScratch& scratch) {
     const int first = int(grid.lines().first), count = grid.lines().size();
     float* const scores = scratch.scores;
-    multiply<Layout::kByRows>(
-        {tile.key_rows + first * tile.key_stride, tile.key_stride, queries_, scores, kPanel, int(call.dim)}, count,
-        grid.vectors());
+    multiply<Layout::kByRows>({tile.key_rows + first * tile.key_stride, tile.key_stride, queries_, scores, kPanel,
+                               cells_for(call.dim), float(call.scale)},
+                              count, grid.vectors());
     if (terms) grid.add_terms(*terms, scores);
     if (!whole) grid.hide_masked(scores);
     float fade[kPanel];
     for (int lane = 0; lane < slots.count; lane += kLanes) store(fade + lane, to_weights(scores, count, lane));
-    if (terms && terms->dropout) grid.drop(*terms, scores);
-    multiply<Layout::kByColumns>(
-        {tile.value_rows + first * tile.value_stride, tile.value_stride, scores, out_, kPanel, count, true, fade},
-        int(call.value_dim), grid.vectors());
+    // Dropout's boost comes after the product, so that packing leaves a row's largest weight exact.
+    if (terms && terms->dropout) grid.drop(*terms, scores, 1);
+    const float boost = terms ? terms->dropout_boost() : 1;
+    pack_down(scores, kPanel, grid.lines(), grid.vectors(), scores, kPanel);
+    const Range cells = cells_for(grid.lines());
+    multiply<Layout::kByColumns>({tile.value_rows + cells.first * tile.value_stride, tile.value_stride, scores, out_,
+                                  kPanel, cells.size(), boost, true, fade},
+                                 int(call.value_dim), grid.vectors());
   }
 
   // Takes in the same slots' softmax over other keys.
@@ -145,7 +151,7 @@ class QueryPanel {
     return fade;
   }
 
-  float *queries_, *out_;  // [dim][kPanel], scaled, and [value dim][kPanel], not yet divided by the total.
+  float *queries_, *out_;  // [dim][kPanel], and [value dim][kPanel], not yet divided by the total.
   float highest_[kPanel], total_[kPanel];
 };
 

@@ -43,14 +43,18 @@ FLASHMASK_EXPORT int flashmask_selected_backward(const Call* call, const Gradien
   return status_of([&] { SelectedBackward(*call, *grads, *selection).run(); });
 }
 
-// How many of AVX2 and AVX-512, in that order, this processor and its system can run. Ask the plain build.
+// How many of AVX2, AVX-512 and its BF16 extension, in that order, to use on this processor. Ask the plain build.
 FLASHMASK_EXPORT int flashmask_wider_instruction_sets() {
 #if defined(__x86_64__)
   unsigned a = 0, b = 0, c = 0, d = 0;
   __get_cpuid(1, &a, &b, &c, &d);
   if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (c & bit_F16C))) return 0;
-  return 1 + (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"));
+  if (!(__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")))
+    return 1;
+  // Intel's bfloat16 dot product is reported to be slower than its float32 multiply-add.
+  constexpr unsigned kBFloat16Bit = 1 << 5;
+  return 2 + (__builtin_cpu_is("amd") && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & kBFloat16Bit));
 #else
   return 0;
 #endif

@@ -1,4 +1,4 @@
-// The one matrix product. A is read a number at a time and broadcast; B and C are rows of whole vectors.
+// The one matrix product. A is read a cell at a time and broadcast; B and C are rows of whole vectors.
 // Each sum runs in the order of its depth, so its bits don't depend on the tile that computes it.
 #pragma once
 
@@ -16,8 +16,9 @@ struct Product {
   const float* b;
   float* c;
   int64_t c_stride;
-  int depth;
-  bool accumulate = false;      // C = A B, or C = C * fade + A B
+  int depth;                    // In cells.
+  float scale = 1;              // C = scale A B,
+  bool accumulate = false;      // or C = C * fade + scale A B.
   const float* fade = nullptr;  // One factor for each column of C, or none.
 };
 
@@ -42,9 +43,16 @@ FLASHMASK_INLINE void multiply_tile(const Product& p, int first_row) {
     for (int v = 0; v < kVectors; ++v) line[v] = load(b + v * kLanes);
     FLASHMASK_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const Floats factor = splat(a[row * row_step]);
+      const float factor = a[row * row_step];
       FLASHMASK_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[row][v] += factor * line[v];
+      for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(factor, line[v], sums[row][v]);
+    }
+  }
+  if (p.scale != 1) {
+    FLASHMASK_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      FLASHMASK_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[row][v] *= p.scale;
     }
   }
   if (p.accumulate) {

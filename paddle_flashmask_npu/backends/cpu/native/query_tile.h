@@ -1,7 +1,7 @@
 // The queries' side of the backward pass.
 #pragma once
 
-#include "rows.h"
+#include "operands.h"
 #include "scores.h"
 #include "threads.h"
 
@@ -70,20 +70,23 @@ class QueryState {
   Tensor sums_;
 };
 
-// Up to kQueryTile slots as float32 rows, and their gradient from one block of keys.
+// Up to kQueryTile slots as operands, and their gradient from one block of keys.
 class QueryTile {
  public:
   Slots<kQueryTile> slots;
   float lse[kQueryTile], expected[kQueryTile];
   const int stride, out_stride;
-  const Buffer queries, grad_out, grad_queries;
+  const Buffer queries, grad_out, grad_queries;     // The first two are packed along their rows,
+  float *const queries_down, *const grad_out_down;  // and these are the same, packed down them.
 
   explicit QueryTile(const Call& call)
       : stride(padded_stride(call.dim)),
         out_stride(padded_stride(call.value_dim)),
-        queries(kQueryTile * stride),
-        grad_out(kQueryTile * out_stride),
-        grad_queries(kQueryTile * stride) {}
+        queries(kPack * kQueryTile * stride),
+        grad_out(kPack * kQueryTile * out_stride),
+        grad_queries(kQueryTile * stride),
+        queries_down(queries + (kPack - 1) * kQueryTile * stride),
+        grad_out_down(grad_out + (kPack - 1) * kQueryTile * out_stride) {}
 
   void load_rows(const Call& call, const Gradients& grads, const QueryState& state, int64_t batch) {
     for (int n = 0; n < slots.count; ++n) {
@@ -94,7 +97,7 @@ class QueryTile {
       float *const query = queries + n * stride, *const out = grad_out + n * out_stride;
       lse[n] = std::max(call.lse[index], kLowest);
       expected[n] = state.expected(index);
-      const bool finite = load_row(call.query, batch, row, head, call.dim, query, float(call.scale));
+      const bool finite = load_row(call.query, batch, row, head, call.dim, query);
       if (!load_row(grads.out, batch, row, head, call.value_dim, out) || !finite) {
         // As for keys: the NaN must reach the keys that this row sees, and no others.
         clear(query, call.dim);
@@ -102,6 +105,8 @@ class QueryTile {
         lse[n] = kNotANumber;
       }
     }
+    pack_both_ways(queries, stride, call.dim, queries_down);
+    pack_both_ways(grad_out, out_stride, call.value_dim, grad_out_down);
     clear(grad_queries, slots.count * stride);
   }
 
@@ -122,6 +127,12 @@ class QueryTile {
       return std::lower_bound(slots.rank, slots.rank + slots.count, rank) - slots.rank;
     };
     return {find(wanted.first), find(wanted.last)};
+  }
+
+ private:
+  void pack_both_ways(float* rows, int row_stride, int dim, float* down) const {
+    pack_down(rows, row_stride, {0, slots.count}, vectors_for(dim), down, row_stride);
+    for (int n = 0; n < slots.count; ++n) pack_along(rows + n * row_stride, dim, rows + n * row_stride);
   }
 };
 

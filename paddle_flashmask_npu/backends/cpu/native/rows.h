@@ -19,6 +19,19 @@ constexpr int vectors_for(int64_t count) { return int(ceil_div(count, kLanes)); 
 // An odd number of cache lines, so that a column of such rows spreads over all the cache's sets.
 constexpr int padded_stride(int64_t count) { return int((ceil_div(count, 16) | 1) * 16); }
 
+struct Range {
+  int64_t first = 0, last = 0;
+
+  bool empty() const { return first >= last; }
+  int size() const { return int(last - first); }
+  bool operator==(const Range& other) const { return first == other.first && last == other.last; }
+  Range within(Range other) const { return {std::max(first, other.first), std::min(last, other.last)}; }
+  Range hull(Range other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {std::min(first, other.first), std::max(last, other.last)};
+  }
+};
+
 // First touches of a large result cost as much as computing it, unless they come in huge pages.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #if defined(MADV_HUGEPAGE)
@@ -55,8 +68,7 @@ FLASHMASK_INLINE auto with_dtype(Dtype dtype, Visit visit) {
 }
 
 // Fills whole vectors, with zeros past `count`. Returns whether every number is finite.
-inline bool load_row(const Tensor& tensor, int64_t batch, int64_t token, int64_t head, int count, float* to,
-                     float scale = 1) {
+inline bool load_row(const Tensor& tensor, int64_t batch, int64_t token, int64_t head, int count, float* to) {
   const char* const from = tensor.row(batch, token, head);
   return with_dtype(tensor.dtype, [&](int size, auto read, auto) {
     Ints strange{};
@@ -67,13 +79,13 @@ inline bool load_row(const Tensor& tensor, int64_t batch, int64_t token, int64_t
     const int adjacent = tensor.dim_stride == 1 ? count : 0;
     int at = 0;
 #pragma GCC unroll 4
-    for (; at + kLanes <= adjacent; at += kLanes) put(at, read(from + at * size) * scale);
+    for (; at + kLanes <= adjacent; at += kLanes) put(at, read(from + at * size));
     for (; at < count; at += kLanes) {
       alignas(kCacheLine) char gathered[sizeof(Floats)] = {};
       for (int n = 0; n < std::min(kLanes, count - at); ++n) {
         std::memcpy(gathered + n * size, from + (at + n) * tensor.dim_stride * size, size);
       }
-      put(at, read(gathered) * scale);
+      put(at, read(gathered));
     }
     return !any(strange & INT32_MAX);
   });
@@ -130,15 +142,6 @@ FLASHMASK_INLINE void prefetch_row(const Tensor& tensor, int64_t batch, int64_t 
   for (int64_t at = 0; at < count * tensor.element_size(); at += kCacheLine) __builtin_prefetch(row + at, 0, 2);
 }
 constexpr int kRowsAhead = 8;
-
-// Between kLanes rows, `stride` apart, and one vector's width of a [dim][kPanel] panel.
-inline void rows_to_panel(const float* rows, int stride, int dim, float* panel) {
-  for (int at = 0; at < dim; at += kLanes) transpose_square(rows + at, stride, panel + at * kPanel, kPanel);
-}
-inline void panel_to_rows(const float* panel, int dim, float* rows, int stride) {
-  for (int at = 0; at < dim; at += kLanes) transpose_square(panel + at * kPanel, kPanel, rows + at, stride);
-}
-constexpr int64_t panel_size(int64_t dim) { return round_up(dim, kLanes) * kPanel; }
 
 // The most slots or keys in a task. Its panels stream from the last cache level, and take a few megabytes.
 inline int64_t largest_block(const Call& call) {

@@ -11,19 +11,6 @@ namespace flashmask {
 constexpr int kMostRuns = 3;
 constexpr int kMaskBlock = 128;
 
-struct Range {
-  int64_t first = 0, last = 0;
-
-  bool empty() const { return first >= last; }
-  int size() const { return int(last - first); }
-  bool operator==(const Range& other) const { return first == other.first && last == other.last; }
-  Range within(Range other) const { return {std::max(first, other.first), std::min(last, other.last)}; }
-  Range hull(Range other) const {
-    if (empty() || other.empty()) return empty() ? other : *this;
-    return {std::min(first, other.first), std::max(last, other.last)};
-  }
-};
-
 // A slot is one query row of one head. The heads that share keys and a mask are worked on together.
 template <int kCapacity>
 struct Slots {
@@ -143,13 +130,12 @@ class Grid {
     });
   }
 
-  // Multiplies `weights` by 0 or 1 / (1 - probability). `factors`, if given, receives those.
-  void drop(const Terms& terms, float* weights, float* factors = nullptr) const {
-    const Floats boost = splat(float(1 / (1 - terms.dropout)));
+  // Multiplies `weights` by 0 or `boost`. `factors`, if given, receives those.
+  void drop(const Terms& terms, float* weights, float boost, float* factors = nullptr) const {
     const int32_t threshold = int32_t(terms.threshold);
     each_vector([&](int line, int lane, int at) {
       const Words draw = mix(of_slots(slots_.code, line, lane) + of_keys(keys_.code, line, lane));
-      const Floats factor = select(Ints(draw >> 8) >= threshold, boost, Floats{});
+      const Floats factor = select(Ints(draw >> 8) >= threshold, splat(boost), Floats{});
       store(weights + at, load(weights + at) * factor);
       if (factors) store(factors + at, factor);
     });

@@ -129,6 +129,28 @@ FLASHMASK_INLINE void store_float16(void* to, Floats x) {
 
 #endif
 
+// The matrix product's cells; see operands.h. The build with two numbers in a cell serves bfloat16 calls alone.
+#if defined(FLASHMASK_BF16)
+
+constexpr int kPack = 2;
+FLASHMASK_INLINE Floats multiply_add(float a, Floats b, Floats sums) {
+  return _mm512_dpbf16_ps(sums, __m512bh(_mm512_set1_ps(a)), __m512bh(b));
+}
+FLASHMASK_INLINE void store_cells(float* to, Floats x) { store(to, _mm512_cvtneps_pbh(x)); }
+FLASHMASK_INLINE Floats cells_of(Floats first, Floats last) {
+  const Words interleaved = each_lane<Words>([](int lane) { return lane | (lane + kLanes) << 16; });
+  return Floats(_mm512_permutexvar_epi16(__m512i(interleaved), __m512i(_mm512_cvtne2ps_pbh(last, first))));
+}
+
+#else
+
+constexpr int kPack = 1;
+FLASHMASK_INLINE Floats multiply_add(float a, Floats b, Floats sums) { return splat(a) * b + sums; }
+FLASHMASK_INLINE void store_cells(float* to, Floats x) { store(to, x); }
+FLASHMASK_INLINE Floats cells_of(Floats first, Floats) { return first; }
+
+#endif
+
 FLASHMASK_INLINE Floats load_bfloat16(const void* from) { return Floats(widen(from) << 16); }
 
 FLASHMASK_INLINE void store_bfloat16(void* to, Floats x) {
