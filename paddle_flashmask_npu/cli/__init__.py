@@ -1,6 +1,7 @@
 """The ``flashmask`` command. Each subcommand is a module with a ``run`` function, and loads only when it is chosen."""
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -22,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command is None:
         parser.print_help()
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For a file's or a field's name that the terminal lacks.
     # Paddle says this on import, about a compiler cache that nothing here uses.
     warnings.filterwarnings("ignore", message="No ccache found")
     try:
@@ -52,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
 def _demo_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", nargs="?", type=Path, help="a text, JSONL or JSON file (default: the standard library's docstrings)")
-    add("--encoding", default="utf-8", help="the file's encoding, such as gbk or utf-16 (default: %(default)s)")
+    add("--encoding", help="the file's encoding, such as gbk (default: UTF-8, UTF-16 or UTF-32)")
     add("--field", dest="fields", action="append", metavar="NAME", help="the JSON field with the text; repeat to join")
     add("--paragraphs", action="store_true", help="in a text file, a document ends at a blank line, not at every line")
     add("--seconds", type=_between(0, 86400), default=45, help="how long to train (default: %(default)s)")

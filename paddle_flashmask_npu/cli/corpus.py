@@ -12,7 +12,8 @@ MAX_FILE_BYTES = 2**27
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_SPACE = re.compile(r"\s*")
+_LINE_END = re.compile(r"\r\n?|\n")
+_VALUE_START = re.compile(r"[^\s,]")
 
 
 def docstrings() -> list[str]:
@@ -28,39 +29,42 @@ def docstrings() -> list[str]:
 
 
 def read_documents(
-    path: Path, *, encoding: str = "utf-8", fields: Sequence[str] | None = None, paragraphs: bool = False
-) -> list[str]:
-    """The file's documents, stripped of outer white space. Empty ones are left out."""
+    path: Path, encoding: str | None, fields: Sequence[str], paragraphs: bool
+) -> tuple[list[str], Sequence[str]]:
+    """The file's documents that aren't empty, stripped of outer white space, and the JSON fields that held them."""
     text = _decode(path, encoding)
     if fields or path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text):
-        documents = _json_documents(path, text, fields)
+        documents, fields = _json_documents(path, text, fields)
     else:
         documents = re.split(r"\n\s*\n" if paragraphs else "\n", text)
-    return [stripped for document in documents if (stripped := document.strip())]
+    return [stripped for document in documents if (stripped := document.strip())], fields
 
 
-def _decode(path: Path, encoding: str) -> str:
+def _decode(path: Path, encoding: str | None) -> str:
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, far more than the demo trains on; pass a part")
-    advice = "Name its encoding, as in --encoding gbk or --encoding utf-16"
+    encoding = encoding or json.detect_encoding(data)  # UTF-8, 16 or 32, as json.loads reads bytes.
     try:
         text = data.decode(encoding)
     except LookupError:
         raise ValueError(f"--encoding {encoding} is not a text encoding; try utf-8, utf-16 or gbk") from None
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not valid {encoding} ({error.reason}). {advice}") from None
-    # A byte-order mark may also stand inside a file, where several were joined.
-    text = re.sub(r"\r\n?", "\n", text.replace("\ufeff", ""))
+        before = error.object[: error.start].decode(encoding, "replace")
+        raise _encoding_error(path, before, f"not valid {encoding} ({error.reason})") from None
     if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(f"{path}, line {line}: a NUL character, so this is not {encoding} text. {advice}-le")
-    return text
+        raise _encoding_error(path, text.partition("\0")[0], f"a NUL character, so this is not {encoding} text")
+    # A byte-order mark may also stand inside a file, where several were joined.
+    return _LINE_END.sub("\n", text.replace("\ufeff", ""))
 
 
-def _json_documents(path: Path, text: str, fields: Sequence[str] | None) -> list[str]:
+def _encoding_error(path: Path, before: str, cause: str) -> ValueError:
+    line = len(_LINE_END.findall(before)) + 1
+    return ValueError(f"{path}, line {line}: {cause}. Name its encoding, as in --encoding gbk or --encoding utf-16-le")
+
+
+def _json_documents(path: Path, text: str, fields: Sequence[str]) -> tuple[list[str], Sequence[str]]:
     documents = []
     for place, record in _records(path, text):
         if isinstance(record, dict):
@@ -70,25 +74,31 @@ def _json_documents(path: Path, text: str, fields: Sequence[str] | None) -> list
             documents.append("\n".join(_text(f"{place}, field {name!r}", record[name]) for name in fields))
         else:
             documents.append(_text(place, record))
-    return documents
+    return documents, fields
 
 
-def _records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+def _records(path: Path, text: str) -> list[tuple[str, Any]]:
     """Each JSON value with its place, however it is spread over lines. If the file is one array, its items."""
-    values, decoder, line, start, end = [], json.JSONDecoder(), 1, 0, 0
-    while (following := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, start = line + text.count("\n", start, following), following
+    values = list(_values(path, text, 0, len(text)))
+    if len(values) == 1 and isinstance(values[0][1], list):
+        items = _values(path, text, text.index("[") + 1, text.rindex("]"))
+        return [(f"{place}, item {number}", item) for number, (place, item) in enumerate(items, 1)]
+    return values
+
+
+def _values(path: Path, text: str, end: int, stop: int) -> Iterator[tuple[str, Any]]:
+    decoder, line, start = json.JSONDecoder(), 1, 0
+    while following := _VALUE_START.search(text, end, stop):
+        line, start = line + text.count("\n", start, following.start()), following.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
+            cause = f"{error.msg}: {text[error.pos : error.pos + 20]!r}"
             begun = f", in the record that starts on line {line}" if error.lineno != line else ""
-            raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}){begun}") from None
+            raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({cause}){begun}") from None
         except RecursionError:
             raise ValueError(f"{path}, line {line}: the JSON is nested too deeply") from None
-        values.append((f"{path}, line {line}", value))
-    if len(values) == 1 and isinstance(values[0][1], list):
-        return ((f"{path}, item {number}", item) for number, item in enumerate(values[0][1], 1))
-    return iter(values)
+        yield f"{path}, line {line}", value
 
 
 def _text_field(place: str, record: dict[str, Any]) -> str:

@@ -10,9 +10,13 @@ _FEWEST_DOCUMENTS = 4
 say = partial(print, flush=True)
 
 
-def run(file: Path | None, encoding: str, fields: list[str] | None, paragraphs: bool, seconds: int, tokens: int) -> int:
+def run(
+    file: Path | None, encoding: str | None, fields: list[str] | None, paragraphs: bool, seconds: int, tokens: int
+) -> int:
+    texts, used = read_documents(file, encoding, fields or (), paragraphs) if file else (docstrings(), ())
     source = file or "the docstrings of Python's standard library"
-    texts = read_documents(file, encoding=encoding, fields=fields, paragraphs=paragraphs) if file else docstrings()
+    if used and not fields:
+        source = f"the field {used[0]!r} of {file} (--field chooses another)"
     if len(texts) < _FEWEST_DOCUMENTS:
         raise ValueError(
             f"the demo needs {_FEWEST_DOCUMENTS} or more documents, and found {len(texts)} in {source}. A document is "

@@ -20,9 +20,9 @@ JSONL = jsonl(RECORDS)
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, **options):
+    def read(name, content, encoding=None, fields=(), paragraphs=False):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return corpus.read_documents(tmp_path / name, **options)
+        return corpus.read_documents(tmp_path / name, encoding, fields, paragraphs)[0]
 
     return read
 
@@ -31,15 +31,17 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     ("save", "encoding"),
     [
-        (str.encode, "utf-8"),
-        (lambda text: text.encode("utf-8-sig"), "utf-8"),
+        (str.encode, None),
+        (lambda text: text.encode("utf-8-sig"), None),
         (lambda text: text.encode("utf-16"), "utf-16"),
+        (lambda text: text.encode("utf-16"), None),
+        (lambda text: text.encode("utf-16-be"), None),
         (lambda text: text.encode("gb18030"), "gb18030"),
-        (lambda text: text.replace("\n", "\r\n"), "utf-8"),
-        (lambda text: text.replace("\n", "\r"), "utf-8"),
-        (lambda text: "\n" + text.replace("\n", " \n\t\n"), "utf-8"),
-        (lambda text: text.replace("\n", "\n\ufeff"), "utf-8"),
-        (str.rstrip, "utf-8"),
+        (lambda text: text.replace("\n", "\r\n"), None),
+        (lambda text: text.replace("\n", "\r"), None),
+        (lambda text: "\n" + text.replace("\n", " \n\t\n"), None),
+        (lambda text: text.replace("\n", "\n\ufeff"), None),
+        (str.rstrip, None),
     ],
 )
 def test_files_as_people_save_them(read, name, clean, save, encoding):
@@ -53,6 +55,7 @@ def test_files_as_people_save_them(read, name, clean, save, encoding):
         json.dumps(DOCUMENTS),
         "".join(json.dumps(record, indent=2) for record in RECORDS),
         jsonl(DOCUMENTS),
+        JSONL.replace("}\n", "},\n"),
         jsonl({"id": 1, "content": text} for text in DOCUMENTS),
         jsonl({"messages": [{"role": "user", "content": text}]} for text in DOCUMENTS),
         JSONL + jsonl([{"text": None}, {"text": " "}]),
@@ -74,15 +77,18 @@ def test_paragraphs(read):
     ("content", "options", "message"),
     [
         (JSONL.encode("gb18030"), {}, "line 2: not valid utf-8.*--encoding gbk"),
-        (JSONL.encode("utf-16"), {}, "line 1: not valid utf-8.*--encoding utf-16"),
-        ('"a"'.encode("utf-16-le"), {}, "line 1: a NUL character.*utf-16-le"),
+        (JSONL.replace("\n", "\r").encode("gb18030"), {}, "line 2: not valid utf-8"),
+        (JSONL.encode("utf-16"), {"encoding": "utf-8"}, "line 1: not valid utf-8.*--encoding utf-16"),
+        ('"上上"\n"a"'.encode("utf-16")[:-1], {}, r"line 2: not valid utf-16 \(truncated"),
+        ('"a"'.encode("utf-16-le"), {"encoding": "utf-8"}, "line 1: a NUL character.*utf-16-le"),
         (JSONL, {"encoding": "ansi2"}, "ansi2 is not a text encoding"),
         (JSONL + "\n{'text': 1}", {}, "line 5: not valid JSON"),
         ('{"text": "a"\n{"text": "b"}', {}, "line 2: not valid JSON.*starts on line 1"),
+        ("```json\n" + JSONL, {}, "line 1: not valid JSON.*```json"),
         ("[" * 100_000, {}, "line 1: the JSON is nested too deeply"),
         (JSONL + '{"body": "x"}', {}, r"line 4: no field 'text', only \['body'\]"),
         ('{"src": "a", "tgt": "b"}', {}, r"line 1: no field 'text', only \['src', 'tgt'\].*--field"),
-        ('[{"text": "a"}, {"text": 5}]', {}, "item 2, field 'text': expected a string.*got 5"),
+        ('[{"text": "a"},\n{"text": 5}]', {}, "line 2, item 2, field 'text': expected a string.*got 5"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -45,6 +45,13 @@ def test_padding_is_counted_on_the_pieces_that_are_trained(capsys):
     assert "16 tokens in 2 rows of up to 10, 80.0% full" in out and "40 tokens: 60% padding" in out
 
 
+def test_a_field_that_the_demo_picks_is_named(flashmask, tmp_path, monkeypatch):
+    monkeypatch.setattr(experiment, "train_and_report", lambda *arguments: True)
+    (tmp_path / "a.jsonl").write_text('{"id": 1, "body": "text"}\n' * 4)
+    status, out, _ = flashmask("demo", tmp_path / "a.jsonl")
+    assert status == 0 and "Read 4 documents from the field 'body' of" in out
+
+
 def test_bad_files(flashmask, tmp_path):
     (tmp_path / "short.txt").write_text("one\ntwo\n")
     for name, message in [("short.txt", "found 2"), ("absent.txt", "No such file"), (".", "directory")]:
