@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from .checks import MAX_DENSE_CELLS, MAX_TOKENS, flag, integer
+from .data.tensors import dtype_name
 from .tensors import FLOAT_DTYPES
 
 
@@ -33,7 +34,7 @@ def alibi_bias(
     """
     slopes, seqlen = _slopes(num_heads, tp_rank, tp_size), integer("seqlen", seqlen, minimum=1, maximum=MAX_TOKENS)
     rows = min(integer("last_k", last_k, minimum=1), seqlen)
-    name = getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
+    name = dtype_name(dtype)
     if name not in FLOAT_DTYPES.values():
         raise TypeError(f"dtype must be float32, bfloat16 or float16, got {dtype!r}")
     if len(slopes) * rows * seqlen > MAX_DENSE_CELLS:

@@ -11,6 +11,7 @@ import paddle
 from .checks import MAX_TOKENS, flag, integer, integer_list, one_of
 from .data.bins import fill_rows
 from .data.samples import cut_sample
+from .masks.runs import ranges
 
 __all__ = ["PackedBatchSampler", "pack_documents"]
 
@@ -124,9 +125,8 @@ class _Pieces:
         added = (whole[long] - 1) // capacity * (too_long == "split")
         if added.sum(dtype=float) > _MAX_ADDED_PIECES:
             raise ValueError(f"capacity={capacity} would cut more than {_MAX_ADDED_PIECES} extra pieces; raise it")
-        ranks = np.arange(added.sum()) - np.repeat(np.cumsum(added) - added, added)
         self.documents = np.append(np.arange(len(whole)), np.repeat(long, added))
-        self.starts = np.append(np.zeros_like(whole), (ranks + 1) * capacity)
+        self.starts = np.append(np.zeros_like(whole), ranges(1, added) * capacity)
         self.lengths = np.minimum(whole[self.documents] - self.starts, capacity)
 
 

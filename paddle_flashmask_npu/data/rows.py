@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 
 from ..tensors import full, without_autocast
-from .tensors import allocate, dtype_name, host_view, in_host_memory, tensor_beside
+from .tensors import dtype_name, host_view, in_host_memory, take_on_host, tensor_beside
 
 
 @without_autocast
@@ -19,7 +19,7 @@ def take_rows(source: paddle.Tensor, rows: np.ndarray) -> paddle.Tensor:
     if not len(rows) or 0 in source.shape:
         return _zeros(len(rows), source)
     if in_host_memory(source):
-        return _take_on_host(source, rows)
+        return take_on_host(source, rows, 0)
     return paddle.gather(source, tensor_beside(source, rows), axis=0)
 
 
@@ -34,7 +34,7 @@ def put_rows(values: paddle.Tensor, rows: np.ndarray, count: int) -> paddle.Tens
     origins[rows] = np.arange(len(rows))
     if not in_host_memory(values):
         return take_rows(paddle.concat([values, _zeros(1, values)]), origins)
-    result = _take_on_host(values, origins)
+    result = take_on_host(values, origins, 0)
     host_view(result)[origins == len(rows)] = 0
     return result
 
@@ -60,17 +60,10 @@ def first_repeat(rows: np.ndarray) -> int | None:
     return int(repeats[0]) if repeats.size else None
 
 
-def _take_on_host(source: paddle.Tensor, rows: np.ndarray) -> paddle.Tensor:
-    """A row number past the end takes the last row. Unlike the default, that mode writes straight to ``out``."""
-    result, array = allocate([len(rows), *source.shape[1:]], source.dtype)
-    np.take(host_view(source), rows, axis=0, out=array, mode="clip")
-    return result
-
-
 def _zeros(count: int, like: paddle.Tensor) -> paddle.Tensor:
     return full([count, *like.shape[1:]], 0, like.dtype, like.place)
 
 
 def _is_float8(tensor: paddle.Tensor) -> bool:
     # Neither NumPy nor `gather` knows these types. float32 holds each of their values exactly.
-    return dtype_name(tensor).startswith("float8")
+    return dtype_name(tensor.dtype).startswith("float8")

@@ -22,8 +22,9 @@ def require_tensor(name: str, value: Any, min_axes: int) -> None:
         raise ValueError(f"{name} must have {min_axes} or more axes, got shape {list(value.shape)}")
 
 
-def dtype_name(tensor: paddle.Tensor) -> str:
-    return str(tensor.dtype).rpartition(".")[2]
+def dtype_name(dtype: Any) -> str:
+    """``"float32"`` and so on, for Paddle's dtypes, NumPy's and names."""
+    return getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
 
 
 def in_host_memory(value: Any) -> bool:
@@ -33,7 +34,7 @@ def in_host_memory(value: Any) -> bool:
 
 def host_view(tensor: paddle.Tensor) -> np.ndarray:
     """A CPU tensor's memory as an array. bfloat16 shows as uint16, as it does in ``Tensor.numpy``."""
-    dtype = np.dtype(dtype_name(tensor).replace("bfloat16", "uint16"))
+    dtype = np.dtype(dtype_name(tensor.dtype).replace("bfloat16", "uint16"))
     if 0 in tensor.shape:
         return np.empty(tensor.shape, dtype)
     if not tensor.is_contiguous():
@@ -54,6 +55,13 @@ def allocate(shape: Sequence[int], dtype: Any) -> tuple[paddle.Tensor, np.ndarra
         start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(array.nbytes - skipped)
         ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
     return tensor, array
+
+
+def take_on_host(source: paddle.Tensor, positions: np.ndarray, axis: int) -> paddle.Tensor:
+    """A position past the end takes the last entry. Unlike the default, that mode writes straight to ``out``."""
+    result, array = allocate([*source.shape[:axis], len(positions), *source.shape[axis + 1 :]], source.dtype)
+    host_view(source).take(positions, axis, out=array, mode="clip")
+    return result
 
 
 def integers(name: str, value: Any) -> np.ndarray:

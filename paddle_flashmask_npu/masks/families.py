@@ -113,7 +113,7 @@ def hash_sparse(buckets: Any) -> FlashMask:
     if falls.size:
         at = falls[0] + 1
         raise ValueError(f"buckets must be sorted, got {buckets[at]} after {buckets[at - 1]} at position {at}")
-    return _causal_until(buckets.searchsorted(buckets, side="right"))
+    return causal_document(np.diff(np.flatnonzero(buckets[1:] != buckets[:-1]) + 1, prepend=0, append=len(buckets)))
 
 
 def _causal_until(ends: Ints) -> FlashMask:

@@ -64,6 +64,11 @@ def hidden_runs(starts: Ints, ends: Ints, first_row: Any, num_rows: int) -> tupl
     return normal_form([*gaps, (first_row, num_rows)])
 
 
+def ranges(starts: Any, lengths: Ints) -> Ints:
+    """``start, start + 1, ...`` for each length, end to end."""
+    return (starts - (lengths.cumsum() - lengths)).repeat(lengths) + np.arange(lengths.sum())
+
+
 def diagonal_rows(num_queries: int, num_keys: int, shift: int = 0) -> Ints:
     """For each column, the row ``shift`` below the bottom-right diagonal, cut to ``0..num_queries``."""
     first = max(-num_keys, min(num_queries, num_queries - num_keys + shift))

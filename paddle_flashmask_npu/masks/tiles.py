@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .runs import Ints
+from .runs import Ints, ranges
 from .value import FlashMask
 
 BLOCK = 128
@@ -41,9 +41,8 @@ def live_tiles(mask: FlashMask, height: int, width: int) -> Tiles:
     plane, column = np.divmod(strip, max(tile_columns, 1))
     whole = _depth(covered, first) == np.minimum(width, keys - column * width)
 
-    rows = (row - (counts.cumsum() - counts)).repeat(counts) + np.arange(counts.sum())
     plane = plane.repeat(counts)
-    return Tiles(plane // heads, plane % heads, rows, column.repeat(counts), whole.repeat(counts))
+    return Tiles(plane // heads, plane % heads, ranges(row, counts), column.repeat(counts), whole.repeat(counts))
 
 
 def _points(origins: Ints, first: Ints, last: Ints) -> tuple[Ints, Ints]:

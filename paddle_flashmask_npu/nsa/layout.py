@@ -7,7 +7,7 @@ import numpy as np
 
 from ..checks import MAX_TOKENS, integer
 from ..masks import FlashMask
-from ..masks.runs import Ints
+from ..masks.runs import Ints, ranges
 
 
 class BlockSizes(NamedTuple):
@@ -67,16 +67,12 @@ def layout_of(bounds: Ints, tokens: int, sizes: BlockSizes) -> Layout:
 @lru_cache(8)
 def _layout(contents: bytes, tokens: int, sizes: BlockSizes) -> Layout:
     bounds = np.frombuffer(contents, np.int64)
-    positions = np.append(_count_within(np.diff(bounds)), np.full(tokens - bounds[-1], -1))
+    positions = np.append(ranges(0, np.diff(bounds)), np.full(tokens - bounds[-1], -1))
     counts = sizes.summaries_within(np.diff(bounds))
-    starts = bounds[:-1].repeat(counts) + _count_within(counts) * sizes.compress_stride
+    starts = bounds[:-1].repeat(counts) + ranges(0, counts) * sizes.compress_stride
     members, ends = starts[:, None] + np.arange(sizes.compress_size), bounds[1:].repeat(counts)
     if not counts.any():
         # One summary that no row sees gives the compressors zero gradients, where none would stall data parallelism.
         members, ends = np.zeros((1, sizes.compress_size), np.int64), np.zeros(1, np.int64)
     mask = FlashMask(np.stack([ends, members[:, -1]], axis=-1)[None, None], causal=False, num_queries=tokens)
     return Layout(sizes, bounds, positions, np.append(0, counts.cumsum()), members, mask)
-
-
-def _count_within(lengths: Ints) -> Ints:
-    return np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)

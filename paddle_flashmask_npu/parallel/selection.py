@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..data.tensors import allocate, host_view, in_host_memory
+from ..data.tensors import allocate, host_view, in_host_memory, take_on_host
 from ..masks.runs import Ints
 from ..tensors import empty, full
 
@@ -31,9 +31,7 @@ class Selection:
         if 0 in tensor.shape:
             return zeros(tensor, axis, len(self))
         if in_host_memory(tensor):
-            part, memory = allocate(resized(tensor, axis, len(self)), tensor.dtype)
-            host_view(tensor).take(self.positions, axis, out=memory, mode="clip")  # The default mode copies twice.
-            return part
+            return take_on_host(tensor, self.positions, axis)
         return paddle.gather(tensor, self._on_device("positions", tensor.place), axis=axis)
 
     def spread(self, part: Tensor, axis: int) -> Tensor:
@@ -47,7 +45,7 @@ class Selection:
         if in_host_memory(part):
             whole, memory = allocate(resized(part, axis, self.total), part.dtype)
             memory.fill(0)
-            memory[(slice(None),) * axis + (self.positions,)] = host_view(part)
+            memory[_along(axis, self.positions)] = host_view(part)
             return whole
         return paddle.gather(
             join([part, zeros(part, axis, 1)], axis), self._on_device("origins", part.place), axis=axis
@@ -82,7 +80,7 @@ def narrow(tensor: Tensor, axis: int, run: slice) -> Tensor:
         return tensor
     if run.stop == run.start or 0 in tensor.shape:
         return zeros(tensor, axis, run.stop - run.start)
-    return tensor[(slice(None),) * axis + (run,)]
+    return tensor[_along(axis, run)]
 
 
 def join(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -106,10 +104,17 @@ def add(total: Tensor, part: Tensor) -> Tensor:
 
 
 def put_at(total: Tensor, axis: int, run: slice, part: Tensor) -> Tensor:
-    """``total`` with ``part`` in place of a run of its entries."""
+    """``total`` with ``part`` in place of a run of its entries. It may change ``total``, which must be the caller's."""
+    if in_host_memory(total) and total.is_contiguous():
+        host_view(total)[_along(axis, run)] = host_view(part)
+        return total
     before, after = (narrow(total, axis, rest) for rest in (slice(0, run.start), slice(run.stop, total.shape[axis])))
     return join([before, part, after], axis)
 
 
 def add_at(total: Tensor, axis: int, run: slice, part: Tensor) -> Tensor:
     return put_at(total, axis, run, narrow(total, axis, run) + part)
+
+
+def _along(axis: int, index: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * axis, index)

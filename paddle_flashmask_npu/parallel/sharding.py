@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from ..checks import integer, integer_list
+from ..data.tensors import dtype_name
 from ..gradients import guarded
 from ..tensors import full, without_autocast
 from .agreement import Facts
@@ -106,7 +107,7 @@ def sendable_axis(tensor: Any, axis: Any, facts: Facts) -> int:
     """The checked axis. What ranks must agree on, to join their tensors along it, goes into ``facts``."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a paddle.Tensor, got {type(tensor).__name__}")
-    axis, dtype = checked_axis(tensor, axis), str(tensor.dtype).rpartition(".")[2]
+    axis, dtype = checked_axis(tensor, axis), dtype_name(tensor.dtype)
     if dtype not in SENDABLE_DTYPES:
         raise TypeError(f"tensor must have one of the dtypes {', '.join(SENDABLE_DTYPES)}, got {dtype}")
     shape = ", ".join("tokens" if n == axis else str(size) for n, size in enumerate(tensor.shape))

@@ -15,6 +15,7 @@ from ...tensors import full, on_device, without_autocast
 from ..contract import Gradients
 from ..merge import LOWEST, softmax_weight
 from ..selection import Selection
+from .tiling import spans
 
 STEP_CELLS = 2**21
 """The most numbers in one array of a step, unless the keys themselves are more."""
@@ -76,9 +77,9 @@ class _Steps:
         # Adding to a gradient copies all of it. Steps of at least its size keep the cost independent of the length.
         pairs = max(STEP_CELLS // kv_heads, keys * widest) // max(widest, group)
         width = max(min(selection.block_size, int((selection.key_limit - selection.first_key).max())), 1)
-        self._offset_spans = _spans(width, pairs)
-        self._slot_spans = _spans(selection.blocks.shape[2], pairs // width)
-        self.rows = _spans(queries, pairs // max(width * selection.blocks.shape[2], min(widest, group)))
+        self._offset_spans = spans(width, pairs)
+        self._slot_spans = spans(selection.blocks.shape[2], pairs // width)
+        self.rows = spans(queries, pairs // max(width * selection.blocks.shape[2], min(widest, group)))
         self._blocks = selection.blocks
 
         def table(values: Any) -> Tensor:
@@ -105,11 +106,6 @@ class _Steps:
                 visible = (keys >= self._first_key[rows]) & (keys < self._key_limit[rows])
                 index = paddle.where(visible, keys * self._kv_heads + self._heads, self._zero_row.expand(keys.shape))
                 yield index.flatten(2), paddle.log(visible.astype("float32")).flatten(2).unsqueeze(2)
-
-
-def _spans(length: int, step: int) -> list[slice]:
-    step = max(step, 1)
-    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 def _table(tokens: Tensor) -> Tensor:

@@ -38,8 +38,8 @@ class Tiling:
         batch, _, heads, _ = query.shape
         together = batch if mask.shape[0] == 1 else 1
         side = next((side for side in TILE_SIDES if together * heads * side**2 <= TILE_CELLS), TILE_SIDES[-1])
-        self.batches, self.rows = _spans(batch, together), _spans(mask.num_queries, side)
-        self.columns = _spans(mask.num_keys, side)
+        self.batches, self.rows = spans(batch, together), spans(mask.num_queries, side)
+        self.columns = spans(mask.num_keys, side)
         self._scores = scores
         self._live = mask.derived(("portable tiles", side), lambda: _live_columns(mask, side))
 
@@ -122,7 +122,8 @@ class Tiling:
         return kept.astype("float32") * (1 / (1 - dropout.probability))
 
 
-def _spans(length: int, step: int) -> list[slice]:
+def spans(length: int, step: int) -> list[slice]:
+    step = max(step, 1)
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 

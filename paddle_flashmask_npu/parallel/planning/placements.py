@@ -6,7 +6,7 @@ import numpy as np
 
 from ...checks import integer, integer_list
 from ...masks import FlashMask
-from ...masks.runs import Ints
+from ...masks.runs import Ints, ranges
 from .balance import balanced_teams
 from .workload import document_bounds, row_work
 
@@ -63,6 +63,5 @@ def _zigzag(lengths: Ints, world_size: int) -> Ints:
     edges = np.stack([0 * turn, wrapped, turn, stop, 0 * turn + chunks], axis=1)
     chunk_sizes = (size[:, None] + [1, 0, 1, 0]).ravel()
     run_sizes = np.diff(edges).ravel() * chunk_sizes
-    offsets = np.arange(lengths.sum()) - (run_sizes.cumsum() - run_sizes).repeat(run_sizes)
-    chunk = edges[:, :-1].ravel().repeat(run_sizes) + offsets // chunk_sizes.repeat(run_sizes)
+    chunk = edges[:, :-1].ravel().repeat(run_sizes) + ranges(0, run_sizes) // chunk_sizes.repeat(run_sizes)
     return np.minimum(chunk, chunks - 1 - chunk).astype(np.int32)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...masks.runs import Ints
+from ...masks.runs import Ints, ranges
 
 
 class Spans(NamedTuple):
@@ -19,8 +19,7 @@ class Spans(NamedTuple):
 
     def positions(self) -> Ints:
         """int64 ``[size]``, span after span."""
-        lengths = self.ends - self.starts
-        return (self.starts - (lengths.cumsum() - lengths)).repeat(lengths) + np.arange(lengths.sum())
+        return ranges(self.starts, self.ends - self.starts)
 
 
 class Keys(NamedTuple):
