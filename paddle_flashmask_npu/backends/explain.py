@@ -8,6 +8,7 @@ import numpy as np
 from ..checks import flag, integer, one_of
 from ..masks import FlashMask
 from ..masks.positions import whole_positions
+from ..masks.tiles import BLOCK
 from . import NAMES
 from .ascend.planning import Mode, Terms, plan_for
 
@@ -79,7 +80,7 @@ def _on_ascend(mask: FlashMask, terms: Terms) -> Explanation:
 
 
 def _on_tiles(mask: FlashMask, backend: str) -> Explanation:
-    height, width = _TILES[backend]
+    height, width = _TILES.get(backend, (BLOCK, BLOCK))
     tiles, pairs = _live_counts(mask, height, width)
     route = (f"{_count(tiles, 'live tile')} of about {height} by {width}",)
     calls = tiles if backend == "portable" else 1

@@ -1,6 +1,7 @@
 """One differentiable call of attention over selected blocks, on any backend."""
 
-from importlib import import_module
+from functools import cache
+from importlib.util import find_spec
 from typing import Any, cast
 
 import paddle
@@ -10,8 +11,6 @@ from .. import backends
 from ..backends.selection import SelectedBackend, Selection
 from ..gradients import guarded, save_tensors, saved_tensors
 from ..tensors import device_type, without_autocast
-
-_BACKENDS_WITH_A_KERNEL = ("cpu", "ascend")
 
 
 def attend_selected(
@@ -26,25 +25,29 @@ def attend_selected(
 
 
 def _choose(name: str | None, query: Tensor, key: Tensor, value: Tensor, selection: Selection) -> SelectedBackend:
-    device = device_type(query)
-    fast = backends.FAST_BACKEND_OF_DEVICE.get(device, device)
-    if name == "portable":
-        return _load(name)
-    reason: str | None
-    if name not in (None, fast):
-        reason = f"the tensors are on {device}"
-    elif fast not in _BACKENDS_WITH_A_KERNEL:
-        reason = "it has no kernel for NSA's selected attention"
-    else:
-        reason = backends.load(fast).unavailable() or _load(fast).refusal(query, key, value, selection)
-    if reason is None:
-        return _load(fast)
-    backends.fall_back(name, fast, reason)
+    if name != "portable":
+        device = device_type(query)
+        fast = backends.FAST_BACKEND_OF_DEVICE.get(device, device)
+        reason: str | None
+        if name not in (None, fast):
+            reason = f"the tensors are on {device}"
+        elif fast not in backends.NAMES or not _has_kernel(fast):
+            reason = "it has no kernel for NSA's selected attention"
+        else:
+            reason = backends.load(fast).unavailable() or _load(fast).refusal(query, key, value, selection)
+        if reason is None:
+            return _load(fast)
+        backends.fall_back(name, fast, reason)
     return _load("portable")
 
 
+@cache
+def _has_kernel(name: str) -> bool:
+    return find_spec(f"{backends.__name__}.{name}.selected") is not None
+
+
 def _load(name: str) -> SelectedBackend:
-    return cast(SelectedBackend, import_module(f"{backends.__name__}.{name}.selected"))
+    return cast(SelectedBackend, backends.load(f"{name}.selected"))
 
 
 class _Call:
