@@ -1,5 +1,6 @@
 """From what the user passes to what a backend takes, or to a clear error."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..tensors import FLOAT_DTYPES, autocast_dtype, on_device
 
 BATCHED = ("batch", "length", "heads", "dim")
 PACKED = ("tokens", "heads", "dim")
+_ALL_ALIKE = [(dtype,) * 3 for dtype in FLOAT_DTYPES]  # A list tries identity first, and hashing a dtype is slow.
 
 
 class Sizes(NamedTuple):
@@ -34,7 +36,27 @@ def checked_inputs(query: Any, key: Any, value: Any, layout: tuple[str, ...]) ->
             raise TypeError(f"{name} must be a paddle.Tensor in dynamic-graph mode, got {type(tensor).__name__}")
         if not tensor.is_dense():
             raise _not_dense(name)
-    q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
+    sizes = _checked_sizes(tuple(query.shape), tuple(key.shape), tuple(value.shape), layout)
+    place = query.place
+    # An empty tensor can drift to the CPU.
+    if not (place._equals(key.place) and place._equals(value.place)) and 0 not in sizes:
+        raise ValueError(f"query, key and value must be on one device, got {place}, {key.place} and {value.place}")
+    low_precision = None if place.is_cpu_place() else autocast_dtype()
+    if low_precision is not None:
+        query, key, value = (x.astype(low_precision) if x.dtype in FLOAT_DTYPES else x for x in (query, key, value))
+    dtype = query.dtype
+    if (dtype, key.dtype, value.dtype) not in _ALL_ALIKE:
+        raise TypeError(
+            "query, key and value must all be float32, all bfloat16 or all float16, "
+            f"got {dtype}, {key.dtype} and {value.dtype}"
+        )
+    if layout is PACKED:
+        return query.unsqueeze(0), key.unsqueeze(0), value.unsqueeze(0), sizes
+    return query, key, value, sizes
+
+
+@lru_cache(64)
+def _checked_sizes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], layout: tuple[str, ...]) -> Sizes:
     if not len(q) == len(k) == len(v) == len(layout):
         raise _shape_error(f"must each be [{', '.join(layout)}]", q, k, v)
     if k[:-1] != v[:-1] or q[:-3] != k[:-3] or q[-1] != k[-1]:
@@ -47,23 +69,7 @@ def checked_inputs(query: Any, key: Any, value: Any, layout: tuple[str, ...]) ->
         raise _shape_error(f"are [{', '.join(layout)}], and query heads must be a multiple of key heads", q, k, v)
     if not (0 < q[-1] <= MAX_HEAD_DIM and 0 < v[-1] <= MAX_HEAD_DIM) or q[-3] > MAX_TOKENS or k[-3] > MAX_TOKENS:
         raise _shape_error(f"must have dims in 1..{MAX_HEAD_DIM} and at most {MAX_TOKENS} tokens", q, k, v)
-
-    place = query.place
-    # An empty tensor can drift to the CPU.
-    if not (place._equals(key.place) and place._equals(value.place)) and 0 not in (*q, *k):
-        raise ValueError(f"query, key and value must be on one device, got {place}, {key.place} and {value.place}")
-    low_precision = None if place.is_cpu_place() else autocast_dtype()
-    if low_precision is not None:
-        query, key, value = (x.astype(low_precision) if x.dtype in FLOAT_DTYPES else x for x in (query, key, value))
-    dtype = query.dtype
-    if dtype not in FLOAT_DTYPES or (key.dtype, value.dtype) != (dtype, dtype):  # Tuples try identity first.
-        raise TypeError(
-            "query, key and value must all be float32, all bfloat16 or all float16, "
-            f"got {dtype}, {key.dtype} and {value.dtype}"
-        )
-    if layout is PACKED:
-        return query.unsqueeze(0), key.unsqueeze(0), value.unsqueeze(0), Sizes(1, q[0], k[0], q[1], k[1], q[2])
-    return query, key, value, Sizes(q[0], q[1], k[1], q[2], k[2], q[3])
+    return Sizes(1 if layout == PACKED else q[0], q[-3], k[-3], q[-2], k[-2], q[-1])
 
 
 def _not_dense(name: str) -> TypeError:

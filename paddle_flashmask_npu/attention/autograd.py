@@ -18,14 +18,14 @@ def attend(
     """The output and the LSE for checked ``[batch, length, heads, dim]`` inputs. The LSE carries no gradient."""
     backends.check_name(backend)
     chosen: Any = NothingVisible
-    if scores.mask.num_queries and scores.mask.num_keys and query.shape[0]:
+    if 0 not in scores.mask.shape and query.shape[0]:
         chosen = backends.choose(backend, device_type(query), query, key, value, scores)
     frozen = query.stop_gradient and key.stop_gradient and value.stop_gradient and not scores.bias_needs_grad
     if not paddle.is_grad_enabled() or (frozen and (sink is None or sink.stop_gradient)):
         out, lse = _forward(chosen, query, key, value, scores, sink)
         return out if sink is None else out.astype(query.dtype), lse
     call = _Call(chosen, scores)
-    extras = (tensor for tensor in (scores.bias, sink) if tensor is not None)
+    extras = [tensor for tensor in (scores.bias, sink) if tensor is not None]
     return _Attention.apply(call, query, key, value, *extras), call.lse
 
 

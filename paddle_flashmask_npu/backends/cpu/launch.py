@@ -12,9 +12,11 @@ from ..contract import Gradients
 from .library import kernel, thread_count
 from .records import BFLOAT16, CALL, DTYPE_CODES, FLOAT32, GRADIENTS
 
-# In multiply-adds of the forward pass, of which a core does some 40 billion a second.
+# In multiply-adds of the forward pass, of which a core does 40 to 80 billion a second.
 _WORTH_A_THREAD = 4 * 10**6
 _WORTH_INTERRUPTING = 4 * 10**9
+_CPU = paddle.base.core.Place()
+_CPU.set_place(paddle.CPUPlace())
 
 
 def forward_pass(
@@ -28,11 +30,11 @@ def forward_pass(
     partial: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """``pairs`` estimates the visible pairs of one head, and ``records`` are the function's last arguments."""
-    batch, queries, heads, _ = query.shape
-    place = query.place
-    out = empty([batch, queries, heads, value.shape[3]], paddle.float32 if partial else query.dtype, place)
-    lse = empty([batch, heads, queries], paddle.float32, place)
-    _run(function, query, key, value, out, lse, scale, pairs, records)
+    sizes = _sizes(query, value)
+    batch, queries, _, heads, _, _, value_dim = sizes
+    out = empty((batch, queries, heads, value_dim), paddle.float32 if partial else query.dtype, _CPU)
+    lse = empty((batch, heads, queries), paddle.float32, _CPU)
+    _run(function, sizes, query, key, value, out, lse, scale, pairs, records)
     return out, lse
 
 
@@ -49,14 +51,21 @@ def backward_pass(
     records: tuple[bytes | None, ...],
     partial: bool = False,
 ) -> Gradients:
-    grads = [empty(x.shape, paddle.float32 if partial else x.dtype, x.place) for x in (query, key, value)]
+    grads = [empty(x.shape, paddle.float32 if partial else x.dtype, _CPU) for x in (query, key, value)]
     fields = [field for x in (grad_out, *grads) for field in (x.data_ptr(), DTYPE_CODES[x.dtype], *x.strides)]
-    _run(function, query, key, value, out, lse.contiguous(), scale, 3 * pairs, (GRADIENTS.pack(*fields), *records))
+    records = GRADIENTS.pack(*fields), *records
+    _run(function, _sizes(query, value), query, key, value, out, lse.contiguous(), scale, 3 * pairs, records)
     return Gradients(*grads)
+
+
+def _sizes(query: Tensor, value: Tensor) -> tuple[int, ...]:
+    q, v = query.shape, value.shape
+    return q[0], q[1], v[1], q[2], v[2], q[3], v[3]
 
 
 def _run(
     function: str,
+    sizes: tuple[int, ...],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -66,15 +75,14 @@ def _run(
     pairs: int,
     records: tuple[bytes | None, ...],
 ) -> None:
-    batch, queries, heads, dim = query.shape
-    _, keys, kv_heads, value_dim = value.shape
+    batch, queries, keys, heads, kv_heads, dim, value_dim = sizes
     work = batch * (dim + value_dim) * (heads * (pairs + 16 * queries) + 16 * kv_heads * keys)
     threads = 1 if work < 2 * _WORTH_A_THREAD else min(thread_count(), work // _WORTH_A_THREAD)
     takes_signals = work > _WORTH_INTERRUPTING * threads and threading.current_thread() is threading.main_thread()
     interrupt = ctypes.c_int32() if takes_signals else None
-    code = FLOAT32 if query.element_size() == 4 else DTYPE_CODES[query.dtype]  # Hashing a dtype takes a microsecond.
+    code = FLOAT32 if query.element_size() == 4 else DTYPE_CODES[query.dtype]  # Hashing a dtype is slow.
     call = CALL.pack(
-        batch, queries, keys, heads, kv_heads, dim, value_dim, scale, threads,
+        *sizes, scale, threads,
         0 if interrupt is None else ctypes.addressof(interrupt),
         query.data_ptr(), code, *query.strides,
         key.data_ptr(), code, *key.strides,
