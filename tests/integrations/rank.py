@@ -40,11 +40,12 @@ def on_ascend(folder):
     return result | {"operators": {call.operator for call in seen.calls}}
 
 
-def tensor_parallel(folder):
+def on_two_ascends(folder):
+    results = {name: scenarios.run(name, folder, **scenarios.CONTEXT) for name in scenarios.ASCEND_SCENARIOS}
     regroup(mp_degree=2)
     fleet.meta_parallel.model_parallel_random_seed(0)
     cases = product(scenarios.TENSOR_SCENARIOS, (False, True))
-    return {case: scenarios.run_decoder(*case) for case in cases}
+    return results | {case: scenarios.run_decoder(*case) for case in cases}
 
 
 if __name__ == "__main__":

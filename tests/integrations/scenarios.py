@@ -68,6 +68,7 @@ CONTEXT_SCENARIOS = {
 }
 if IS_NLP:
     CONTEXT_SCENARIOS["the degree in the config too"] = Scenario()
+ASCEND_SCENARIOS = ("accumulation, recompute and cache_interval", "a rank without labels")
 
 
 def run(name, folder, **parallelism):

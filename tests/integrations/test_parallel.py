@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from itertools import product
 
 import numpy as np
 import pytest
@@ -29,12 +30,15 @@ def ranks(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ascend_ranks(tmp_path_factory):
     """Gloo lacks the collectives of tensor and sequence parallelism, and the double has them."""
-    return results_of("tensor_parallel", 2, tmp_path_factory.mktemp("ascend"), **ON_THE_DOUBLE)
+    return results_of("on_two_ascends", 2, tmp_path_factory.mktemp("ascend"), **ON_THE_DOUBLE)
 
 
-@pytest.mark.parametrize("name", scenarios.CONTEXT_SCENARIOS)
-def test_context_parallel_training_follows_one_rank(name, ranks, tmp_path):
-    expected, results = scenarios.run(name, tmp_path), [rank[name] for rank in ranks]
+@pytest.mark.parametrize(
+    ("name", "job"),
+    [*product(scenarios.CONTEXT_SCENARIOS, ["ranks"]), *product(scenarios.ASCEND_SCENARIOS, ["ascend_ranks"])],
+)
+def test_context_parallel_training_follows_one_rank(name, job, request, tmp_path):
+    expected, results = scenarios.run(name, tmp_path), [rank[name] for rank in request.getfixturevalue(job)]
     assert len(expected["losses"]) >= 2
     for result in results:
         assert_close(result["losses"], expected["losses"])

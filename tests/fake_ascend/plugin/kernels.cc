@@ -18,6 +18,22 @@ struct Axis {
   }
 };
 
+// An int32 or int64 tensor of places along an axis.
+struct Indices {
+  bool narrow;
+  const void* data;
+
+  explicit Indices(const phi::DenseTensor& tensor)
+      : narrow(tensor.dtype() == phi::DataType::INT32),
+        data(narrow ? static_cast<const void*>(tensor.data<int32_t>()) : tensor.data<int64_t>()) {}
+
+  int64_t at(int64_t i, int64_t size) const {
+    int64_t index = narrow ? static_cast<const int32_t*>(data)[i] : static_cast<const int64_t*>(data)[i];
+    REQUIRE(0 <= index && index < size, "index %ld is outside an axis of %ld", index, size);
+    return index;
+  }
+};
+
 void run_on_stream(const phi::Context& context, const char* name, std::vector<const void*> data,
                    std::function<void()> run) {
   int status = fake::entry(name, [&] {
@@ -28,6 +44,12 @@ void run_on_stream(const phi::Context& context, const char* name, std::vector<co
   PD_CHECK(status == 0, name, " was given a tensor that is not on the device");
 }
 
+// Paddle adds a new gradient to a parameter's old one on the host here, without waiting for the stream.
+void finish_gradients(const phi::Context& context) {
+  int status = fake::entry("a gradient", [&] { fake::wait_for(fake::known_stream(context.stream())); });
+  PD_CHECK(status == 0, "work on the stream failed");
+}
+
 // The CPU has none for float16.
 template <typename T>
 void gather(const phi::Context& context, const phi::DenseTensor& x, const phi::DenseTensor& index,
@@ -35,32 +57,38 @@ void gather(const phi::Context& context, const phi::DenseTensor& x, const phi::D
   T* to = context.template Alloc<T>(out);
   if (out->numel() == 0) return;
   const T* from = x.data<T>();
-  auto* narrow = index.dtype() == phi::DataType::INT32 ? index.data<int32_t>() : nullptr;
-  auto* wide = narrow ? nullptr : index.data<int64_t>();
-  const void* indices = narrow ? static_cast<const void*>(narrow) : wide;
-  run_on_stream(context, "gather", {to, from, indices}, [=, axis = Axis(x, given_axis), count = index.numel()] {
+  Indices indices(index);
+  run_on_stream(context, "gather", {to, from, indices.data}, [=, axis = Axis(x, given_axis), count = index.numel()] {
     for (int64_t row = 0; row < axis.outer * count; ++row) {
-      int64_t source = narrow ? narrow[row % count] : wide[row % count];
-      REQUIRE(0 <= source && source < axis.size, "index %ld is outside an axis of %ld", source, axis.size);
+      int64_t source = indices.at(row % count, axis.size);
       std::copy_n(from + (row / count * axis.size + source) * axis.inner, axis.inner, to + row * axis.inner);
     }
   });
 }
 
-// Paddle's all_gather calls this one directly, on the transfer's stream and with no fallback.
-template <typename T>
-void split_with_num(const phi::Context& context, const phi::DenseTensor& x, int parts, const phi::Scalar& given_axis,
-                    std::vector<phi::DenseTensor*> outs) {
+// Paddle calls both splits in ways that don't bring results back from the CPU: in all_gather, and to hand parameters
+// and gradients their parts of a fused broadcast or all-reduce. The outputs come already shaped.
+template <typename T, typename Sizes = const phi::IntArray&>
+void split(const phi::Context& context, const phi::DenseTensor& x, Sizes, const phi::Scalar& given_axis,
+           std::vector<phi::DenseTensor*> outs) {
   Axis axis(x, given_axis);
-  int64_t run = axis.size / parts * axis.inner;
-  for (int part = 0; part < parts; ++part) {
-    T* to = context.template Alloc<T>(outs[part]);
-    if (x.numel() == 0) continue;
-    const T* from = x.data<T>() + part * run;
-    run_on_stream(context, "split_with_num", {to, from}, [=] {
-      for (int64_t row = 0; row < axis.outer; ++row) std::copy_n(from + row * parts * run, run, to + row * run);
+  int64_t first = 0, whole = axis.size * axis.inner;
+  for (phi::DenseTensor* out : outs) {
+    T* to = context.template Alloc<T>(out);
+    if (out->numel() == 0) continue;
+    const T* from = x.data<T>() + first;
+    int64_t run = out->numel() / axis.outer;
+    run_on_stream(context, "split", {to, from}, [=] {
+      for (int64_t row = 0; row < axis.outer; ++row) std::copy_n(from + row * whole, run, to + row * run);
     });
+    first += run;
   }
+}
+
+template <typename T>
+void split_with_num(const phi::Context& context, const phi::DenseTensor& x, int parts, const phi::Scalar& axis,
+                    std::vector<phi::DenseTensor*> outs) {
+  split<T, int>(context, x, parts, axis, outs);
 }
 
 // The CPU has none for float16.
@@ -111,12 +139,33 @@ void multiply_grad(const phi::Context& context, const phi::DenseTensor& x, const
                    const phi::DenseTensor& upstream, int, phi::DenseTensor* dx, phi::DenseTensor* dy) {
   if (dx && dx->raw_data()) factor_grad<T>(context, y, upstream, dx);
   if (dy && dy->raw_data()) factor_grad<T>(context, x, upstream, dy);
+  finish_gradients(context);
+}
+
+// Paddle doesn't bring this one's result back from the CPU either, and HCCL can't add up a gradient that lies there.
+template <typename T>
+void embedding_grad(const phi::Context& context, const phi::DenseTensor& ids, const phi::DenseTensor& weight,
+                    const phi::DenseTensor& upstream, int64_t padding, phi::DenseTensor* grad) {
+  T* to = context.template Alloc<T>(grad);
+  const T* from = upstream.data<T>();
+  Indices rows(ids);
+  int64_t size = grad->numel(), width = weight.dims()[1];
+  run_on_stream(context, "embedding_grad", {to, from, rows.data}, [=, count = ids.numel()] {
+    std::fill_n(to, size, T(0));
+    for (int64_t i = 0; i < count; ++i) {
+      int64_t row = rows.at(i, size / width);
+      for (int64_t j = 0; row != padding && j < width; ++j) to[row * width + j] += from[i * width + j];
+    }
+  });
+  finish_gradients(context);
 }
 
 }  // namespace
 
+PD_BUILD_PHI_KERNEL(embedding_grad, npu, ALL_LAYOUT, embedding_grad, float) {}
 PD_BUILD_PHI_KERNEL(gather, npu, ALL_LAYOUT, gather, phi::dtype::float16) {}
 PD_BUILD_PHI_KERNEL(unsqueeze, npu, ALL_LAYOUT, unsqueeze, phi::dtype::float16) {}
 PD_BUILD_PHI_KERNEL(multiply_grad, npu, ALL_LAYOUT, multiply_grad, float, double, phi::dtype::bfloat16) {}
+PD_BUILD_PHI_KERNEL(split, npu, ALL_LAYOUT, split, float) {}
 PD_BUILD_PHI_KERNEL(split_with_num, npu, ALL_LAYOUT, split_with_num, float, double, int64_t, int32_t, bool, uint8_t,
                     int8_t, phi::dtype::float16, phi::dtype::bfloat16) {}
