@@ -48,6 +48,7 @@ class Call:
     mask_bytes: int = 0
     pse_bytes: int = 0
     dropout_bytes: int = 0
+    workspace_bytes: int = 0
 
 
 @dataclasses.dataclass

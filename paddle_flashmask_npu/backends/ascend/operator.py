@@ -55,8 +55,8 @@ class Arguments(NamedTuple):
 
 
 def aligned(dim: int) -> int:
-    """The head dim that CANN pads to."""
-    return dim + -dim % (16 if dim < 196 or dim == 448 else 128)
+    """The most that CANN pads a head dim to. Backward pads further than forward."""
+    return dim + -dim % (16 if dim < 128 else 128)
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, arguments: Arguments) -> tuple[Tensor, Tensor]:

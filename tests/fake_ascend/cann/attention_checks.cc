@@ -168,7 +168,7 @@ void check_pse(aclOpExecutor& call, Attention& a) {
   a.given.pse_type >= kAlibi ? check_slopes(a) : check_bias(a);
 }
 
-void check_dropout(Attention& a) {
+void check_dropout(aclOpExecutor& call, Attention& a) {
   // Forward drops whenever it has the mask, and backward whenever keepProb is below 1.
   if (a.given.backward) {
     REQUIRE(a.drop || a.given.keep == 1, "keepProb is %g, but dropMask is null", a.given.keep);
@@ -178,6 +178,10 @@ void check_dropout(Attention& a) {
   int64_t bytes = (a.given.heads * a.pairs + 7) / 8;
   REQUIRE(a.drop.dtype == kUint8, "dropMask has dtype %d, not uint8", a.drop.dtype);
   REQUIRE(a.drop.rank() && a.drop.count() >= bytes, "dropMask has %ld bytes, and needs %ld", a.drop.count(), bytes);
+  // The kernels read bits only from rows of whole bytes. Otherwise they first spread each bit to a byte.
+  bool ragged = a.given.varlen && !a.given.backward && a.sequences.size() > 1;
+  for (const Sequence& sequence : a.sequences) ragged = ragged || sequence.keys.size() % 8;
+  if (ragged) call.workspace_size += a.given.heads * a.pairs;
 }
 
 void note_costs(aclOpExecutor& call, const Attention& a) {
@@ -193,6 +197,7 @@ void note_costs(aclOpExecutor& call, const Attention& a) {
   call.note("mask_bytes", a.mask.bytes());
   call.note("pse_bytes", a.pse.bytes());
   call.note("dropout_bytes", a.drop.bytes());
+  call.note("workspace_bytes", call.workspace_size);
 }
 
 }  // namespace
@@ -214,7 +219,7 @@ void describe_attention(aclOpExecutor& call, const AttentionArguments& given) {
   find_sequences(call, a);
   if (a.mask) check_mask(a);
   check_pse(call, a);
-  check_dropout(a);
+  check_dropout(call, a);
   note_costs(call, a);
   call.run = [a] { run_attention(a); };
 }

@@ -17,7 +17,7 @@ class Limits(NamedTuple):
     bias_cells: int = 2**24
     """Over all heads. A float32 each, in a few copies while the bias is being built."""
     dropout_cells: int = 2**30
-    """Over all heads. A bit each."""
+    """Over all heads. A bit each, and in most calls a byte more in the operator's workspace."""
     copied_keys: int = 2**18
     """Sequences that share keys each get a copy. A call may always hold as many keys as there are."""
 
