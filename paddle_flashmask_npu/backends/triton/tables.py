@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from ...masks import FlashMask
 from ...masks.positions import Positions
 from ...masks.runs import Ints
-from ...masks.tiles import BLOCK, Tiles, live_tiles
+from ...masks.tiles import BLOCK, live_tiles
+from .spans import Grid, spans_of_mask, spans_of_tiles
 from .tile_sizes import MAX_SIDE
 
 SECTION_TOKENS = 2**16
@@ -62,44 +63,33 @@ def run_bounds(pattern: Pattern) -> Ints:
 
 def schedule(pattern: Pattern, batch: int, heads: int, group: int, height: int, width: int, by_keys: bool) -> Schedule:
     """One program for each query head and strip of queries, or if ``by_keys`` each key head and strip of keys."""
-    tiles, splits_blocks = _tiles(pattern, height, width)
-    queries, keys = pattern.mask.shape[2:]
-    if by_keys:
-        strips, strip, step, length, side = -(-keys // width), tiles.column, tiles.row, queries, height
+    mask, (plane_batch, plane_heads) = pattern.mask, pattern.planes
+    grid = Grid(plane_batch * plane_heads, mask.num_queries, mask.num_keys, height, width, by_keys)
+    if pattern.block_mask is None:
+        (starts, ends), splits_blocks = spans_of_mask(grid, mask), False
     else:
-        strips, strip, step, length, side = -(-queries // height), tiles.row, tiles.column, keys, width
-    plane_batch, plane_heads = pattern.planes
-    count = plane_batch * plane_heads * strips
-    strip = (tiles.batch * plane_heads + tiles.head) * strips + strip
-    masked = ~tiles.whole | (step == length // side)  # Only masked tiles are read with a bounds check.
-    spans, bounds = _spans(2 * strip + masked, step, 2 * count)
+        tiles, splits_blocks = _kept_tiles(pattern, pattern.block_mask, height, width)
+        starts, ends = spans_of_tiles(grid, *tiles)
+    planes, strips, _, pitch = grid.shape
+    lists, spans = starts // pitch, np.stack([starts, ends], axis=-1) % pitch
+    bounds = lists.searchsorted(np.arange(2 * planes * strips + 1))
 
     members = group if by_keys else 1
-    row, owner, own_strip, member = np.indices((batch, heads // members, strips, members)).reshape(4, -1, members)
+    row, owner, own_strip, member = np.indices((batch, heads // members, strips - 1, members)).reshape(4, -1, members)
     head = owner * members + member
     plane = row % plane_batch * plane_heads + head // (heads // plane_heads)
     at = plane * strips + own_strip
     tasks = np.stack([row, head, own_strip, plane, *(bounds[2 * at + n] for n in range(3))], axis=-1)
 
-    work = np.bincount(strip, minlength=count)[at].sum(axis=1)
+    work = np.bincount(lists // 2, ends - starts, planes * strips)[at].sum(axis=1)
+    length = mask.num_queries if by_keys else mask.num_keys
     section = (row * heads + head)[:, 0] // group // max(1, SECTION_TOKENS // (length * members))
-    return Schedule(tasks[np.lexsort((-work, section))].astype(np.int32), spans, splits_blocks)
+    return Schedule(tasks[np.lexsort((-work, section))].astype(np.int32), spans.astype(np.int32), splits_blocks)
 
 
-def _spans(lists: Ints, steps: Ints, count: int) -> tuple[Ints, Ints]:
-    """Join each list's consecutive steps into spans. List ``n`` has ``spans[bounds[n]:bounds[n + 1]]``."""
-    pitch = int(steps.max(initial=0)) + 2  # Leaves a gap between lists.
-    line = np.sort(lists * pitch + steps)
-    firsts, lasts = line[np.diff(line, prepend=-2) != 1], line[np.diff(line, append=-2) != 1]
-    spans = np.stack([firsts % pitch, lasts % pitch + 1], axis=-1)
-    return spans.astype(np.int32), (firsts // pitch).searchsorted(np.arange(count + 1))
-
-
-def _tiles(pattern: Pattern, height: int, width: int) -> tuple[Tiles, bool]:
-    """The live tiles of every plane, and `Schedule.splits_blocks`."""
+def _kept_tiles(pattern: Pattern, block_mask: Ints, height: int, width: int) -> tuple[list[Ints], bool]:
+    """The plane, row, column and wholeness of each live tile with a kept block, and `Schedule.splits_blocks`."""
     tiles = live_tiles(pattern.mask, height, width)
-    if pattern.block_mask is None:
-        return tiles, False
     top, bottom = _block_ranges(pattern.positions.rows, height)
     left, right = _block_ranges(pattern.positions.columns, width)
     mask_batch, mask_heads = pattern.mask.shape[:2]
@@ -107,16 +97,15 @@ def _tiles(pattern: Pattern, height: int, width: int) -> tuple[Tiles, bool]:
     sources = pattern.each_plane(np.arange(mask_batch * mask_heads).reshape(mask_batch, mask_heads))
 
     found, splits = [], False
-    for plane, (source, blocks) in enumerate(zip(sources, pattern.each_plane(pattern.block_mask), strict=True)):
+    for plane, (source, blocks) in enumerate(zip(sources, pattern.each_plane(block_mask), strict=True)):
         row, column, whole = (field[starts[source] : starts[source + 1]] for field in tiles[2:])
         t, b, le, r = top[row], bottom[row], left[column], right[column]
         sums = np.pad(blocks.cumsum(0).cumsum(1), [(1, 0), (1, 0)])
         kept = sums[b, r] - sums[t, r] - sums[b, le] + sums[t, le]
         live, all_kept = kept > 0, kept == (b - t) * (r - le)
         splits |= bool((live & ~all_kept).any())
-        place = np.divmod(np.full(live.sum(), plane), pattern.planes[1])
-        found.append((*place, row[live], column[live], (whole & all_kept)[live]))
-    return Tiles(*map(np.concatenate, zip(*found, strict=True))), splits
+        found.append((np.full(live.sum(), plane), row[live], column[live], (whole & all_kept)[live]))
+    return [np.concatenate(field) for field in zip(*found, strict=True)], splits
 
 
 def _block_ranges(positions: Ints, side: int) -> tuple[Ints, Ints]:

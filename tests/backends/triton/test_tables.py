@@ -1,5 +1,7 @@
 """The tables, against dense masks. These need no Triton."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -71,6 +73,19 @@ def test_long_heads_run_a_few_at_a_time_and_their_table_stays_linear():
     schedule = tables.schedule(plain(fm.masks.causal(2**15)), 1, 4, 1, 128, 64, False)
     assert [set(half) for half in schedule.tasks[:, 0, 1].reshape(2, -1).tolist()] == [{0, 1}, {2, 3}]
     assert len(schedule.spans) <= 2 * 2**15 // 128
+
+
+@pytest.mark.parametrize("by_keys", [False, True])
+def test_one_long_documents_table_is_built_in_linear_memory(by_keys):
+    pattern, strips = plain(fm.masks.causal(2**18)), 2**18 // 32
+    tracemalloc.start()
+    try:
+        schedule = tables.schedule(pattern, 1, 1, 1, 32, 32, by_keys)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert np.diff(schedule.spans).sum() == strips * (strips + 1) // 2
+    assert peak <= 128 * 2**18  # Less than a byte a tile.
 
 
 def test_without_triton_the_backend_says_what_to_install(monkeypatch):

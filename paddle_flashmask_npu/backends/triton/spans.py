@@ -1,0 +1,76 @@
+"""Each strip's live tiles, as spans of consecutive ones. NumPy only.
+
+A strip has two lists of spans: whole tiles, and masked ones. Only masked tiles are read with a bounds check, so a
+strip's ragged last tile is one. All lists lie end to end on one line, and a span is a half-open interval on it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...masks import FlashMask
+from ...masks.runs import Ints, ranges
+
+_COVERS = 2**20
+"""More than the runs that can touch a tile."""
+
+
+class Grid(NamedTuple):
+    planes: int
+    queries: int
+    keys: int
+    height: int
+    width: int
+    by_keys: bool
+    """Whether a strip is a column of tiles, and not a row."""
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """The line as ``[plane, strip, masked, tile]``. A spare strip and a spare tile keep neighbours apart."""
+        rows, columns = -(-self.queries // self.height) + 1, -(-self.keys // self.width) + 1
+        return (self.planes, columns, 2, rows) if self.by_keys else (self.planes, rows, 2, columns)
+
+
+def spans_of_tiles(grid: Grid, plane: Ints, row: Ints, column: Ints, whole: Ints) -> tuple[Ints, Ints]:
+    """The sorted starts and ends of the spans that these tiles make."""
+    strip, tile = (column, row) if grid.by_keys else (row, column)
+    ragged = grid.queries // grid.height if grid.by_keys else grid.keys // grid.width
+    line = np.sort(np.ravel_multi_index((plane, strip, ~whole | (tile == ragged), tile), grid.shape))
+    return line[np.diff(line, prepend=-2) != 1], line[np.diff(line, append=-2) != 1] + 1
+
+
+def spans_of_mask(grid: Grid, mask: FlashMask) -> tuple[Ints, Ints]:
+    """The same for a mask's live tiles, without listing them: one long document has millions."""
+    _, queries, keys, height, width, by_keys = grid
+    planes, columns, _, rows = by_columns = grid._replace(by_keys=True).shape
+    origins = 2 * rows * (np.arange(planes).reshape(*mask.shape[:2], 1, 1) * columns + np.arange(keys) // width)
+    top = -(-mask.starts // height)
+    bottom = np.where((mask.ends == queries) & (not by_keys), rows - 1, mask.ends // height)
+    touched = origins + mask.starts // height, origins - (-mask.ends // height)
+    starts, ends, levels = _summed((*touched, 1), (origins + top, origins + np.maximum(top, bottom), _COVERS))
+    keys_in_tile = np.minimum(width, keys - starts // (2 * rows) % columns * width) if by_keys else width
+    to_masked = (levels // _COVERS < keys_in_tile) * rows
+    starts, ends = starts + to_masked, ends + to_masked
+    if by_keys:
+        return _summed((starts, ends, 1))[:2]
+
+    # A row's span starts or ends wherever a column differs from the one before.
+    starts, ends, changes = _summed((starts, ends, 1), (starts + 2 * rows, ends + 2 * rows, -1))
+    plane, column, masked, row = np.unravel_index(ranges(starts, ends - starts), by_columns)
+    line, starting = np.ravel_multi_index((plane, row, masked, column), grid.shape), changes.repeat(ends - starts) > 0
+    return np.sort(line[starting]), np.sort(line[~starting])
+
+
+def _summed(*intervals: tuple[Ints, Ints, int]) -> tuple[Ints, Ints, Ints]:
+    """Add up ``(starts, ends, weight)``. Gives the start, end and level of each stretch where the sum isn't 0."""
+    points, steps = [], []
+    for starts, ends, weight in intervals:
+        for edges, step in ((starts, weight), (ends, -weight)):
+            distinct, counts = np.unique(edges, return_counts=True)
+            points.append(distinct)
+            steps.append(counts * step)
+    cuts, at = np.unique(np.concatenate(points), return_inverse=True)
+    net = np.bincount(at, np.concatenate(steps)).astype(np.int64)
+    cuts, levels = cuts[net != 0], net[net != 0].cumsum()
+    raised = np.flatnonzero(levels)
+    return cuts[raised], cuts[raised + 1], levels[raised]
