@@ -61,10 +61,9 @@ def aligned(dim: int) -> int:
 
 def forward(query: Tensor, key: Tensor, value: Tensor, arguments: Arguments) -> tuple[Tensor, Tensor]:
     """The output, and the LSE, in the operator's order: each sequence's ``[heads, queries]`` in turn."""
-    place, shape = query.place, query.shape
-    rows = shape[:2] if arguments.lengths else [shape[0], shape[2], shape[1]]
+    place, rows = query.place, _statistics_shape(query)
     highest, total = (empty([*rows, LANES], paddle.float32, place) for _ in range(2))
-    unused, out = empty([1], query.dtype, place), empty(shape, query.dtype, place)
+    unused, out = empty([1], query.dtype, place), empty(query.shape, query.dtype, place)
     inputs = query, key, value, *_score_tensors(arguments)
     aclnn.launch(_names(arguments)[0], place, *inputs, *_attributes(query, arguments), highest, total, unused, out)
     highest, total = (lanes.reshape([-1, LANES])[:, 0] for lanes in (highest, total))
@@ -75,8 +74,7 @@ def backward(
     query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor, arguments: Arguments
 ) -> list[Tensor]:
     """The gradients of query, key and value, given a finite LSE in the order of `forward`'s."""
-    place, shape = query.place, query.shape
-    rows = shape[:2] if arguments.lengths else [shape[0], shape[2], shape[1]]
+    place, rows = query.place, _statistics_shape(query)
     # The operator's weights are exp(score - highest) / total, so any split of the LSE between those two will do.
     highest = lse.reshape([*rows, 1]).expand([*rows, LANES])
     total = full([*rows, LANES], 1, paddle.float32, place)
@@ -84,6 +82,11 @@ def backward(
     inputs = query, key, value, grad_out, *_score_tensors(arguments), highest, total, None, out
     aclnn.launch(_names(arguments)[1], place, *inputs, *_attributes(query, arguments), *grads, None)
     return grads
+
+
+def _statistics_shape(query: Tensor) -> list[int]:
+    *batch, tokens, heads, _ = query.shape
+    return [*batch, heads, tokens] if batch else [tokens, heads]
 
 
 def _names(arguments: Arguments) -> tuple[str, str]:

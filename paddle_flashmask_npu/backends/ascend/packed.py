@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ...masks.runs import Ints
+from ...masks.runs import Ints, ranges
 from ..contract import Scores
 from . import operator
 from .planning import Mode, PackedCall
@@ -78,10 +78,10 @@ def _mask_arguments(call: PackedCall, place: Any) -> operator.Arguments:
 
 def _uploaded(call: PackedCall, num_queries: int, bandings: Bandings, heads: int, place: Any) -> _Uploads:
     pieces = call.pieces
-    rows, last = _ranges(pieces.top, pieces.height), (pieces.bottom - pieces.padding - 1).repeat(pieces.height)
+    rows, last = ranges(pieces.top, pieces.height), (pieces.bottom - pieces.padding - 1).repeat(pieces.height)
     sources = index_of(np.minimum(rows, last), place)
     targets = upload(np.where(rows > last, bandings.rows.tokens, rows), place) if pieces.padding.any() else sources
-    columns = index_of(_ranges(pieces.left, pieces.width), place)
+    columns = index_of(ranges(pieces.left, pieces.width), place)
     row_reach = _reach(pieces.top, pieces.height, pieces.padding, bandings.rows, place)
     column_reach = _reach(pieces.left, pieces.width, np.zeros_like(pieces.width), bandings.columns, place)
     planes = upload(pieces.top // num_queries, place)
@@ -98,19 +98,15 @@ def _reach(firsts: Ints, lengths: Ints, padding: Ints, banding: Banding, place: 
     """Of runs of tokens whose lengths include the padding at their ends."""
     lasts = firsts + lengths - padding - 1
     bands, shifts = banding.touched(firsts, lasts)
-    tokens = _ranges(firsts + shifts, lengths)
+    tokens = ranges(firsts + shifts, lengths)
     if padding.any():
         tokens[tokens > (lasts + shifts).repeat(lengths)] = banding.joined_length(bands)
         bands.append(SPARE)
     return Reach(bands, index_of(tokens, place))
 
 
-def _ranges(firsts: Ints, lengths: Ints) -> Ints:
-    return (firsts - (lengths.cumsum() - lengths)).repeat(lengths) + np.arange(lengths.sum())
-
-
 def _statistics_order(lengths: Ints, heads: int) -> Ints:
     """Where each (token, head) lies in statistics that are stored as each sequence's ``[heads, length]`` in turn."""
-    first_head = _ranges((lengths.cumsum() - lengths) * heads, lengths).astype(np.int32)
+    first_head = ranges((lengths.cumsum() - lengths) * heads, lengths).astype(np.int32)
     steps = lengths.astype(np.int32).repeat(lengths)
     return (first_head[:, None] + steps[:, None] * np.arange(heads, dtype=np.int32)).reshape(-1)

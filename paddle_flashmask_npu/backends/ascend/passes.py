@@ -50,7 +50,7 @@ def _merged_calls(run: "_Run") -> tuple[Tensor, Tensor]:
     outs, lses = Total(run.bandings.rows, [heads, dim], 0, place), Total(run.bandings.rows, [heads], _NOTHING, place)
     for number in range(len(run.plan.calls)):
         reach, part, part_lse = run.forward(number)
-        part, out, lse = part.astype("float32"), outs.joined(reach), lses.joined(reach)
+        part, out, lse = part.astype("float32"), outs.reached(reach), lses.reached(reach)
         if number:
             part, part_lse = _merged(take(out, reach.at), take(lse, reach.at), part, part_lse)
         outs.put(reach, out, part)

@@ -15,14 +15,14 @@ import paddle
 from einops import rearrange
 from paddle import Tensor
 
-from ...masks.runs import Ints
+from ...masks.runs import Ints, ranges
 from ...tensors import FLOAT_DTYPES, empty, full, on_device, without_autocast
 from .. import selfcheck
 from ..contract import Gradients
 from ..portable import selected as portable
 from ..selection import Selection, key_ranges
 from . import aclnn, operator
-from .tokens import spread, take
+from .tokens import spread, take, widened
 
 FORWARD, BACKWARD = "NsaSelectedAttention", "NsaSelectedAttentionGrad"
 DIM, VALUE_DIM = 192, 128
@@ -73,7 +73,7 @@ class _Call:
         self.widths = np.maximum(-(-self._lengths // self.size), self.count) * self.size
         self._first_keys = selection.key_bounds[:-1][live]
         self._seen = (selection.key_limit - selection.first_key)[: self.rows]
-        widths, diagonal = self.widths.repeat(self.heights), _ranges(np.ones_like(self.heights), self.heights)
+        widths, diagonal = self.widths.repeat(self.heights), ranges(np.ones_like(self.heights), self.heights)
         modes = {_TWO_WAY: widths, _TOP_LEFT_CAUSAL: np.minimum(diagonal, widths)}
         self.mode = next((mode for mode, seen in modes.items() if np.array_equal(seen, self._seen)), None)
 
@@ -121,7 +121,7 @@ class _Call:
 
     def _key_places(self) -> tuple[Ints, Ints]:
         """Where the keys that take part lie among the caller's, and among the padded ones."""
-        return _ranges(self._first_keys, self._lengths), _ranges(self.widths.cumsum() - self.widths, self._lengths)
+        return ranges(self._first_keys, self._lengths), ranges(self.widths.cumsum() - self.widths, self._lengths)
 
     def _blocks(self) -> Tensor:
         blocks = self.selection.blocks[: self.rows]
@@ -137,17 +137,9 @@ class _Call:
         return self.heights.cumsum().tolist(), self.widths.cumsum().tolist()
 
 
-def _ranges(starts: Ints, lengths: Ints) -> Ints:
-    return np.arange(lengths.sum()) + (starts + lengths - lengths.cumsum()).repeat(lengths)
-
-
 def _widened(tensor: Tensor, dim: int) -> Tensor:
     """``[1, tokens, heads, n]`` to ``[tokens, heads, dim]``."""
-    _, tokens, heads, own = tensor.shape
-    tensor = tensor.reshape([tokens, heads, own])
-    if own == dim:
-        return tensor
-    return paddle.concat([tensor, full([tokens, heads, dim - own], 0, tensor.dtype, tensor.place)], axis=2)
+    return widened(tensor.reshape(tensor.shape[1:]), dim)
 
 
 def _moved(tokens: Tensor, sources: Ints, targets: Ints, count: int) -> Tensor:

@@ -43,18 +43,30 @@ def spread(tokens: Tensor, index: Index, count: int, filler: float = 0) -> Tenso
     if isinstance(index, Tensor):
         # Without overwrite, devices differ in whether they first clear those places. On zeros, they agree.
         return paddle.scatter(filled(count), index, tokens, overwrite=False)
-    parts = [*([filled(index.start)] if index.start else []), tokens]
-    parts += [filled(count - index.stop)] if index.stop < count else []
-    return paddle.concat(parts) if len(parts) > 1 else tokens
+    before = [filled(index.start)] if index.start else []
+    after = [filled(count - index.stop)] if index.stop < count else []
+    return joined([*before, tokens, *after])
 
 
 def put(whole: Tensor, index: Index, tokens: Tensor) -> Tensor:
     """Float32 ``whole``, with these tokens in the place of those at ``index``."""
     if isinstance(index, Tensor):
         return paddle.scatter(whole, index, tokens)
-    parts = [*([whole[: index.start]] if index.start else []), tokens]
-    parts += [whole[index.stop :]] if index.stop < whole.shape[0] else []
-    return paddle.concat(parts) if len(parts) > 1 else tokens
+    before = [whole[: index.start]] if index.start else []
+    after = [whole[index.stop :]] if index.stop < whole.shape[0] else []
+    return joined([*before, tokens, *after])
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    return paddle.concat(parts) if len(parts) > 1 else parts[0]
+
+
+def widened(tensor: Tensor, dim: int) -> Tensor:
+    """With zeros on its last axis, up to ``dim``."""
+    *others, own = tensor.shape
+    if own == dim:
+        return tensor
+    return paddle.concat([tensor, full([*others, dim - own], 0, tensor.dtype, tensor.place)], axis=len(others))
 
 
 def where(condition: Tensor, constant: float, values: Tensor) -> Tensor:
@@ -81,9 +93,7 @@ class Folding:
             )
 
     def rows(self, tensor: Tensor) -> Tensor:
-        if tensor.shape[3] < self._dim:
-            zeros = full([*tensor.shape[:3], self._dim - tensor.shape[3]], 0, tensor.dtype, tensor.place)
-            tensor = paddle.concat([tensor, zeros], axis=3)
+        tensor = widened(tensor, self._dim)
         if self._groups == 1:
             return tensor.reshape([-1, *tensor.shape[2:]])
         return rearrange(tensor, "b s (n h) d -> (b n s) h d", n=self._groups)

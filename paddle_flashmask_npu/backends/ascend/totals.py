@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from ...masks.runs import Ints
 from ...tensors import full
-from .tokens import Index, put, spread, take
+from .tokens import Index, joined, put, spread, take
 
 SHORTEST_BAND = 512
 CALLS_PER_BAND = 4
@@ -66,26 +66,22 @@ class Total:
         filled = {length: full([length, *shape], filler, paddle.float32, place) for length in set(lengths)}
         self._bands = [filled[length] for length in lengths]
 
-    def joined(self, reach: Reach) -> Tensor:
-        return _joined([self._bands[number] for number in reach.bands])
+    def reached(self, reach: Reach) -> Tensor:
+        return joined([self._bands[number] for number in reach.bands])
 
-    def put(self, reach: Reach, joined: Tensor, tokens: Tensor) -> None:
-        """``joined`` is what the method of that name gave."""
-        self._store(reach, put(joined, reach.at, tokens))
+    def put(self, reach: Reach, reached: Tensor, tokens: Tensor) -> None:
+        """``reached`` is what the method of that name gave."""
+        self._store(reach, put(reached, reach.at, tokens))
 
     def add(self, reach: Reach, tokens: Tensor) -> None:
-        joined = self.joined(reach)
-        self._store(reach, joined + spread(tokens, reach.at, joined.shape[0]))
+        reached = self.reached(reach)
+        self._store(reach, reached + spread(tokens, reach.at, reached.shape[0]))
 
     def whole(self) -> Tensor:
-        return _joined(self._bands[:SPARE])
+        return joined(self._bands[:SPARE])
 
-    def _store(self, reach: Reach, joined: Tensor) -> None:
+    def _store(self, reach: Reach, reached: Tensor) -> None:
         lengths = [self._bands[number].shape[0] for number in reach.bands]
-        bands = paddle.split(joined, lengths) if len(lengths) > 1 else [joined]
+        bands = paddle.split(reached, lengths) if len(lengths) > 1 else [reached]
         for number, band in zip(reach.bands, bands, strict=True):
             self._bands[number] = band
-
-
-def _joined(bands: list[Tensor]) -> Tensor:
-    return paddle.concat(bands) if len(bands) > 1 else bands[0]
