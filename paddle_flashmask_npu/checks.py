@@ -10,6 +10,7 @@ MAX_TOKENS = 2**24
 MAX_ROWS = 2**31 - 1
 MAX_HEAD_DIM = 1024
 MAX_DENSE_CELLS = 2**30
+_REAL_TYPES = (float, int, np.integer, np.floating)
 
 
 def host_array(name: str, value: Any) -> NDArray[Any]:
@@ -67,7 +68,7 @@ def integer(name: str, value: Any, *, minimum: float = 0, maximum: int | None = 
 
 def real(name: str, value: Any) -> float:
     """A number that is finite in float32."""
-    if isinstance(value, bool) or not isinstance(value, (int, float, np.integer, np.floating)):
+    if isinstance(value, bool) or not isinstance(value, _REAL_TYPES):
         raise TypeError(f"{name} must be a number, got {_describe(value)}")
     if not -3.4e38 <= value <= 3.4e38:
         raise ValueError(f"{name} must be finite in float32, got {value}")

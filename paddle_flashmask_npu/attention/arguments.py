@@ -31,11 +31,9 @@ class Sizes(NamedTuple):
 
 def checked_inputs(query: Any, key: Any, value: Any, layout: tuple[str, ...]) -> tuple[Tensor, Tensor, Tensor, Sizes]:
     """The tensors as ``[batch, length, heads, dim]``, cast as ``auto_cast`` would cast them, and their sizes."""
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a paddle.Tensor in dynamic-graph mode, got {type(tensor).__name__}")
-        if not tensor.is_dense():
-            raise _not_dense(name)
+    _check_tensor("query", query)
+    _check_tensor("key", key)
+    _check_tensor("value", value)
     sizes = _checked_sizes(tuple(query.shape), tuple(key.shape), tuple(value.shape), layout)
     place = query.place
     # An empty tensor can drift to the CPU.
@@ -72,11 +70,14 @@ def _checked_sizes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], l
     return Sizes(1 if layout == PACKED else q[0], q[-3], k[-3], q[-2], k[-2], q[-1])
 
 
-def _not_dense(name: str) -> TypeError:
-    return TypeError(
-        f"{name} must be an ordinary tensor, got a sparse, distributed or uninitialised one; "
-        "pass its dense form, or this rank's local tensor"
-    )
+def _check_tensor(name: str, tensor: Any) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a paddle.Tensor in dynamic-graph mode, got {type(tensor).__name__}")
+    if not tensor.is_dense():
+        raise TypeError(
+            f"{name} must be an ordinary tensor, got a sparse, distributed or uninitialised one; "
+            "pass its dense form, or this rank's local tensor"
+        )
 
 
 def _shape_error(rule: str, *shapes: tuple[int, ...]) -> ValueError:
@@ -179,7 +180,6 @@ def _check_float_tensor(name: str, tensor: Any, place: Any) -> None:
     if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_DTYPES:
         received = f"{type(tensor).__name__} of {tensor.dtype}" if hasattr(tensor, "dtype") else type(tensor).__name__
         raise TypeError(f"{name} must be a paddle.Tensor of float32, bfloat16 or float16, got {received}")
-    if not tensor.is_dense():
-        raise _not_dense(name)
+    _check_tensor(name, tensor)
     if not tensor.place._equals(place) and tensor.size:
         raise ValueError(f"{name} must be on the query's device, {place}, got {tensor.place}")

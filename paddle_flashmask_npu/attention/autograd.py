@@ -1,5 +1,6 @@
 """One differentiable attention call, on any backend."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -38,6 +39,11 @@ def _forward(
     return with_sink(*backend.forward(query, key, value, scores, partial=True), sink)
 
 
+def _sink_among(extras: Sequence[Tensor], scores: Scores) -> Tensor | None:
+    """``extras`` are the bias, if there is one, then the sink, if there is one."""
+    return extras[-1] if len(extras) > (scores.bias is not None) else None
+
+
 class _Call:
     """Carries what isn't differentiated into `_Attention`, and the LSE out of it."""
 
@@ -52,9 +58,7 @@ class _Call:
 class _Attention(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, call: _Call, query: Tensor, key: Tensor, value: Tensor, *extras: Tensor) -> Tensor:
-        """``extras`` are the bias, if there is one, then the sink, if there is one."""
-        inputs = (query, key, value, *extras)
-        sink = extras[-1] if len(extras) > (call.scores.bias is not None) else None
+        inputs, sink = (query, key, value, *extras), _sink_among(extras, call.scores)
         out, call.lse = _forward(call.backend, query, key, value, call.scores, sink)
         save_tensors(ctx, (out, call.lse, *inputs), out)
         ctx.state = call.backend, call.scores, [x.stop_gradient for x in inputs]
@@ -67,12 +71,12 @@ class _Attention(paddle.autograd.PyLayer):
         out, lse, *inputs = saved_tensors(ctx)
         query, key, value, *extras = inputs
         rounded_out, grad_out = out.astype(query.dtype), grad_out.astype(query.dtype)
-        grads = list(backend.backward(query, key, value, rounded_out, lse, grad_out, scores))
-        sink = extras[-1] if len(extras) > (scores.bias is not None) else None
-        if scores.bias is None:
-            grads.pop()
-        elif scores.bias_needs_grad and scores.bias.shape[3] == 1:
-            grads[3] = row_bias_gradient(scores.bias, sink, out, lse, grad_out)
+        by_row = scores.bias_needs_grad and scores.bias.shape[3] == 1
+        asked = scores._replace(bias_needs_grad=False) if by_row else scores
+        *grads, grad_bias = backend.backward(query, key, value, rounded_out, lse, grad_out, asked)
+        sink = _sink_among(extras, scores)
+        if scores.bias is not None:
+            grads.append(row_bias_gradient(scores.bias, sink, out, lse, grad_out) if by_row else grad_bias)
         if sink is not None:
             grads.append(sink_gradient(sink, out, lse, grad_out))
         return tuple(

@@ -15,8 +15,7 @@ from .records import BFLOAT16, CALL, DTYPE_CODES, FLOAT32, GRADIENTS
 # In multiply-adds of the forward pass, of which a core does 40 to 80 billion a second.
 _WORTH_A_THREAD = 4 * 10**6
 _WORTH_INTERRUPTING = 4 * 10**9
-_CPU = paddle.base.core.Place()
-_CPU.set_place(paddle.CPUPlace())
+_CPU = paddle.CPUPlace()
 
 
 def forward_pass(

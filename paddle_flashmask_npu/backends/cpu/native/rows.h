@@ -67,10 +67,17 @@ FLASHMASK_INLINE auto with_dtype(Dtype dtype, Visit visit) {
   return visit(4, [](const char* at) { return load_as<Floats>(at); }, [](char* at, Floats x) { store(at, x); });
 }
 
+// Up to a vector's worth of numbers that lie `stride` bytes apart, side by side and followed by zeros.
+__attribute__((noinline)) inline Floats gather(const char* from, int64_t stride, int count, int size) {
+  char gathered[sizeof(Floats)] = {};
+  for (int n = 0; n < std::min(kLanes, count); ++n) std::memcpy(gathered + n * size, from + n * stride, size);
+  return load_as<Floats>(gathered);
+}
+
 // Fills whole vectors, with zeros past `count`. Returns whether every number is finite.
-inline bool load_row(const Tensor& tensor, int64_t batch, int64_t token, int64_t head, int count, float* to) {
+FLASHMASK_INLINE bool load_row(const Tensor& tensor, int64_t batch, int64_t token, int64_t head, int count, float* to) {
   const char* const from = tensor.row(batch, token, head);
-  return with_dtype(tensor.dtype, [&](int size, auto read, auto) {
+  return with_dtype(tensor.dtype, [&](int size, auto read, auto) __attribute__((always_inline)) {
     Ints strange{};
     const auto put = [&](int at, Floats x) {
       store(to + at, x);
@@ -78,14 +85,10 @@ inline bool load_row(const Tensor& tensor, int64_t batch, int64_t token, int64_t
     };
     const int adjacent = tensor.dim_stride == 1 ? count : 0;
     int at = 0;
-#pragma GCC unroll 4
     for (; at + kLanes <= adjacent; at += kLanes) put(at, read(from + at * size));
     for (; at < count; at += kLanes) {
-      alignas(kCacheLine) char gathered[sizeof(Floats)] = {};
-      for (int n = 0; n < std::min(kLanes, count - at); ++n) {
-        std::memcpy(gathered + n * size, from + (at + n) * tensor.dim_stride * size, size);
-      }
-      put(at, read(gathered));
+      const Floats bits = gather(from + at * tensor.dim_stride * size, tensor.dim_stride * size, count - at, size);
+      put(at, read(reinterpret_cast<const char*>(&bits)));
     }
     return !any(strange & INT32_MAX);
   });
