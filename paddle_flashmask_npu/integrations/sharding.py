@@ -124,9 +124,11 @@ class LanguageModelHook:
     def _run_with_shared_loss(self, call: Call, cp: ContextParallel, plan: Any) -> Any:
         criterion = self.model.criterion
         labels = cp.shard(call.arguments["labels"], plan, axis=1)
-        counted = labels != IGNORED_LABEL
+        ignored = getattr(criterion, "ignored_index", IGNORED_LABEL)
+        counted = labels != ignored
         # PaddleFormers' mean of no labels is NaN. Stand-ins keep it finite, and get no weight.
-        call.arguments["labels"] = paddle.where(counted | counted.any(), labels, paddle.zeros_like(labels))
+        stand_ins = paddle.full_like(labels, 1 if ignored == 0 else 0)
+        call.arguments["labels"] = paddle.where(counted | counted.any(), labels, stand_ins)
 
         def count_as_paddlenlp(layer: Any, inputs: Any, token_losses: Tensor) -> None:
             nonlocal counted  # It leaves out every token whose loss has rounded to 0.

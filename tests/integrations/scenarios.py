@@ -50,6 +50,11 @@ def squared_error(outputs, labels):
     return (logits.mean(1).sum() - labels.astype("float32").mean()) ** 2 / 100
 
 
+def ignoring_zeros(samples):
+    batch = fm.FlashMaskCollator(NAME)(samples)
+    return batch | {"labels": batch["labels"].clip(min=0)}
+
+
 RECOMPUTED = {
     "settings": FULL_RECOMPUTE | {"num_hidden_layers": 3},
     "arguments": {"gradient_accumulation_steps": 2} | ({"recompute": True} if IS_NLP else FULL_RECOMPUTE),
@@ -60,6 +65,13 @@ CONTEXT_SCENARIOS = {
     "ring with cached keys": Scenario(callback={"algorithm": "ring", "kv_cache": "half"}),
     "a rank without labels": Scenario(
         arguments={"per_device_train_batch_size": 1}, callback={"algorithm": "ulysses"}, samples=PROMPTED
+    ),
+    "another ignored label": Scenario(
+        settings={"ignore_index" if IS_NLP else "ignored_index": 0},
+        arguments={"per_device_train_batch_size": 1},
+        callback={"algorithm": "ulysses"},
+        trainer={"collator": ignoring_zeros},
+        samples=PROMPTED[:1] + SAMPLES[:3],
     ),
     "padded batches": Scenario(trainer={"collator": pad}),
     "a criterion of the user's": Scenario(trainer={"criterion": squared_error}),
