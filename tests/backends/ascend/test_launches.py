@@ -130,7 +130,7 @@ def test_a_failing_call_raises_with_canns_message_and_leaks_nothing(operator, ph
 
 def test_a_numpy_scalar_is_not_taken_for_another_c_type():
     with pytest.raises(TypeError, match="got int64"):
-        aclnn.launch("DropoutGenMask", paddle.CustomPlace("npu", 0), [8], 0.5, np.int64(1), 0, None)
+        aclnn.launch("DropoutGenMask", paddle.empty([1]).place, [8], 0.5, np.int64(1), 0, None)
 
 
 def test_running_out_of_memory_for_the_workspace_leaks_nothing(monkeypatch):
@@ -161,7 +161,7 @@ def test_a_dropout_that_doesnt_repeat_is_caught(monkeypatch):
     seeds = iter(range(9))
     monkeypatch.setattr(passes, "_stream_of", lambda *_: (next(seeds), 0))
     kind = trials.Kind(Mode.CAUSAL, trials.DROPOUT, paddle.bfloat16)
-    assert "the gradient of value is off" in trials.mismatch(kind, paddle.CustomPlace("npu", 0))
+    assert "the gradient of value is off" in trials.mismatch(kind, paddle.empty([1]).place)
 
 
 def test_each_trial_makes_the_call_that_it_is_named_for():
