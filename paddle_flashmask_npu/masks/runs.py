@@ -27,11 +27,13 @@ def normal_form(runs: Iterable[tuple[Any, Any]]) -> tuple[Ints, Ints]:
     """
     bounds = [np.asarray(bound, np.int32) for run in runs for bound in run]
     shape = np.broadcast_shapes((1, 1, 1), *(bound.shape for bound in bounds))
-    nothing = np.zeros(shape, np.int32)
+    nothing = np.broadcast_to(np.int32(0), shape)
     kept = [(nothing, nothing)]
     for start, end in reversed(list(zip(bounds[::2], bounds[1::2], strict=True))):
         kept = _prepend(start, end, kept)
     starts, ends = zip(*kept, strict=True)
+    if len(kept) == 1:  # Most masks. Stacking would copy them.
+        return starts[0][:, :, None], ends[0][:, :, None]
     return np.stack(starts, axis=2), np.stack(ends, axis=2)
 
 
