@@ -127,6 +127,12 @@ def test_adaptive_load_and_traffic_on_mixed_documents():
     assert sum(plan.kv_tokens_sent for plan in plans) <= 0.45 * 721_298
 
 
+def test_a_plan_of_scattered_keys_stays_small():
+    plan = make_plan(fm.masks.document([32] * 1024), 32, placement="zigzag_document")
+    assert plan.kv_tokens_sent == 31 * plan.num_tokens  # Each rank holds one token of every document.
+    assert len(pickle.dumps(plan)) < 100 * plan.num_tokens
+
+
 def test_ulysses_shares_heads_unevenly():
     assert [share.query for share in head_shares(7, 7, 4)] == [slice(0, 2), slice(2, 4), slice(4, 6), slice(6, 7)]
     assert [share.kv for share in head_shares(8, 2, 4)] == [slice(0, 1), slice(0, 1), slice(1, 2), slice(1, 2)]

@@ -1,9 +1,11 @@
 """Measure context parallelism: the plans' load and traffic, and speed and memory on real gloo ranks.
 
     python tools/benchmarks/context_parallel.py plans
+    python tools/benchmarks/context_parallel.py growth
     python tools/benchmarks/context_parallel.py speed [--algorithms adaptive ring] [--one-document]
     python tools/benchmarks/context_parallel.py memory
 
+`growth` is what ten times the tokens cost in planning for 64 ranks, for each family of masks and each placement.
 `speed` times two ranks of one thread each against one such rank, in turn. `memory` is the most that Paddle's allocator
 holds on any rank during forward and backward on one causal document, with the inputs, output and gradients.
 """
@@ -14,13 +16,16 @@ import runpy
 import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from growth import report_growth
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu import parallel
-from paddle_flashmask_npu.masks.gallery import mixed_lengths
+from paddle_flashmask_npu.masks.gallery import FAMILIES, example, mixed_lengths
+from paddle_flashmask_npu.parallel.planning.placements import PLACEMENTS
 from paddle_flashmask_npu.parallel.planning.workload import needed_keys, row_work
 
 launch = runpy.run_path(str(Path(__file__).resolve().parents[2] / "tests" / "parallel" / "launch.py"))["launch"]
@@ -58,6 +63,15 @@ def plans():
                 f"  {name:24} load {loads.min():.3f} to {loads.max():.3f}   traffic {shares.min():.1%} to "
                 f"{shares.max():.1%} of a ring; {sent.sum():.0f} tokens = {sent.sum() / baseline:.2f}x the chunks'"
             )
+
+
+def planning_calls(lengths):
+    masks = {family: example(family, lengths) for family in FAMILIES}
+    return {
+        f"{family}, {placement}": partial(parallel.make_plan, mask, 64, placement=placement)
+        for family, mask in masks.items()
+        for placement in PLACEMENTS
+    }
 
 
 def random_inputs(tokens, heads):
@@ -117,7 +131,7 @@ def memory_on_a_rank(arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["plans", "speed", "memory"])
+    parser.add_argument("what", choices=["plans", "growth", "speed", "memory"])
     parser.add_argument("--algorithms", nargs="+", choices=ALGORITHMS, default=ALGORITHMS)
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--heads", type=int, default=2)
@@ -127,6 +141,8 @@ def main():
     arguments = parser.parse_args()
     if arguments.what == "plans":
         plans()
+    elif arguments.what == "growth":
+        report_growth(planning_calls)
     elif "PADDLE_TRAINER_ID" in os.environ:
         import paddle.distributed as dist
 

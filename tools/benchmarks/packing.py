@@ -1,16 +1,22 @@
 """How full `pack_documents` makes its rows, and how long it takes, beside best-fit decreasing in plain Python.
 
-python tools/benchmarks/packing.py
+    python tools/benchmarks/packing.py [--growth]
+
+`--growth` measures instead what ten times the tokens cost in packing, padding, the collator and the mask builders.
 """
 
 import argparse
 import time
 from bisect import bisect_left, insort
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
+import paddle
+from growth import report_growth
 
-from paddle_flashmask_npu import pack_documents
+import paddle_flashmask_npu as fm
+from paddle_flashmask_npu.masks.gallery import FAMILIES, example
 
 WORKLOADS = [
     ("long-tailed: lognormal(7.5, 1.3)", 32768, lambda rng, count: rng.lognormal(7.5, 1.3, count)),
@@ -47,13 +53,49 @@ def measure(pack, lengths, capacity):
     return f"{lengths.sum() / (capacity * len(rows)):7.2%} full in {time.perf_counter() - start:4.2f} s"
 
 
+def data_calls(lengths):
+    """Every public function that prepares data, on a batch with one document a row and a fifth of it padding."""
+    rows, length, width = len(lengths), lengths[0], lengths[0] * 5 // 4
+    real = np.tile(np.arange(width) < length, (rows, 1))
+    ids = np.random.default_rng(0).integers(1, 50000, real.shape) * real
+    states, samples = paddle.randn([rows, width, 8]), list(ids[:, :length])
+    tokens, indices, _, _ = fm.unpad_input(states, real)
+    packed = fm.prepare_flashmask_inputs(ids)
+    row, positions, ends = (packed[key] for key in ("input_ids", "position_ids", "attn_mask_startend_row_indices"))
+    pairs = [{"prompt_ids": each[: length // 2], "answer_ids": np.split(each[length // 2 :], 2)} for each in samples]
+    parts = [fm.masks.causal(length)] * rows
+    return {
+        "for comparison, NumPy's take": partial(states.flatten(0, 1).numpy().take, indices.numpy(), axis=0),
+        "pack_documents": partial(fm.pack_documents, lengths, 32768),
+        "PackedBatchSampler, one epoch": lambda: list(fm.PackedBatchSampler(lengths, 32768)),
+        "prepare_flashmask_inputs": partial(fm.prepare_flashmask_inputs, ids, labels=ids),
+        "unpad_input": partial(fm.unpad_input, states, real),
+        "pad_input": partial(fm.pad_input, tokens, indices, rows, width),
+        "index_first_axis": partial(fm.index_first_axis, states.flatten(0, 1), indices),
+        "index_put_first_axis": partial(fm.index_put_first_axis, tokens, indices, rows * width),
+        "sequence_parallel_pad_inputs": partial(fm.sequence_parallel_pad_inputs, row, positions, 7),
+        "cu_seqlens_from_position_ids": partial(fm.cu_seqlens_from_position_ids, positions),
+        "collator, samples": partial(fm.FlashMaskCollator(), samples),
+        "collator, a padded batch": partial(fm.FlashMaskCollator(), {"input_ids": ids}),
+        "collator, preference pairs": partial(fm.FlashMaskCollator("paddlenlp", preference=True), pairs),
+        "FlashMask": partial(fm.FlashMask, ends.numpy(), causal=True),
+        "masks.join": partial(fm.masks.join, parts),
+        "masks.stack": partial(fm.masks.stack, parts),
+    } | {f"masks.{family}": partial(example, family, lengths) for family in FAMILIES}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--documents", type=int, default=1_000_000)
-    count = parser.parse_args().documents
+    parser.add_argument("--growth", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.growth:
+        paddle.set_device("cpu")
+        report_growth(data_calls)
+        return
     for name, capacity, draw in WORKLOADS:
-        lengths = draw(np.random.default_rng(0), count).clip(16, capacity).astype(np.int64)
-        peer, ours = (measure(pack, lengths, capacity) for pack in (best_fit_decreasing, pack_documents))
+        lengths = draw(np.random.default_rng(0), arguments.documents).clip(16, capacity).astype(np.int64)
+        peer, ours = (measure(pack, lengths, capacity) for pack in (best_fit_decreasing, fm.pack_documents))
         print(f"{name:33} rows of {capacity:5}   best fit {peer}   ours {ours}")
 
 
