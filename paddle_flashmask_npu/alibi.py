@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from .checks import MAX_DENSE_CELLS, MAX_TOKENS, flag, integer
-from .data.tensors import dtype_name
-from .tensors import FLOAT_DTYPES
+from .tensors import FLOAT_DTYPES, dtype_name
 
 
 def alibi_slopes(num_heads: int, *, tp_rank: int = 0, tp_size: int = 1) -> Tensor:

@@ -18,6 +18,11 @@ _amp = paddle.base.core._get_amp_attrs
 _AMP_OFF = paddle.base.core.AmpLevel.O0
 
 
+def dtype_name(dtype: Any) -> str:
+    """``"float32"`` and so on, for Paddle's dtypes, NumPy's and names."""
+    return getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
+
+
 def device_type(tensor: Tensor) -> str:
     """``"cpu"``, ``"gpu"``, ``"npu"`` and so on."""
     place = tensor.place

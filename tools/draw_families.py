@@ -6,8 +6,9 @@ from matplotlib.figure import Figure
 
 from paddle_flashmask_npu.masks import gallery
 
-figure = Figure(figsize=(11, 3.6), layout="constrained")
-axes = figure.subplots(2, 7).ravel()
+rows = -(-len(gallery.FAMILIES) // 7)
+figure = Figure(figsize=(11, 1.8 * rows), layout="constrained")
+axes = figure.subplots(rows, 7).ravel()
 for family, ax in zip(gallery.FAMILIES, axes, strict=False):
     gallery.example(family, [40, 64, 24]).plot(ax=ax).set(xticks=[], yticks=[], xlabel="", ylabel="")
     ax.set_title(family, fontsize=10)

@@ -1,8 +1,10 @@
 """The backends, and the choice between them. Each loads when it is first needed."""
 
 import warnings
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, cast
 
 from ..checks import one_of
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
     from paddle import Tensor
 
     from .contract import Backend, Scores
+    from .selection import SelectedBackend, Selection
 
 NAMES = ("cpu", "ascend", "triton", "portable")
 FAST_BACKEND_OF_DEVICE = {"cpu": "cpu", "npu": "ascend", "gpu": "triton"}
@@ -30,25 +33,47 @@ def choose(
     name: str | None, device: str, query: "Tensor", key: "Tensor", value: "Tensor", scores: "Scores"
 ) -> "Backend":
     """The named backend, which must accept the call; or with no name, the fastest on this device that does."""
+    return load(_chosen_name(name, device, lambda fast: load(fast).refusal(query, key, value, scores)))
+
+
+def choose_selected(
+    name: str | None, device: str, query: "Tensor", key: "Tensor", value: "Tensor", selection: "Selection"
+) -> "SelectedBackend":
+    """As `choose`, for NSA's selected attention."""
+
+    def refusal(fast: str) -> str | None:
+        if not _has_selected(fast):
+            return "it has no kernel for NSA's selected attention"
+        return _load_selected(fast).refusal(query, key, value, selection)
+
+    return _load_selected(_chosen_name(name, device, refusal))
+
+
+def _chosen_name(name: str | None, device: str, refusal: Callable[[str], str | None]) -> str:
     if name == "portable":
-        return load(name)
+        return name
     fast = FAST_BACKEND_OF_DEVICE.get(device)
     if name is not None and name != fast:
         raise ValueError(f"backend={name!r} can't run on tensors that are on {device}; leave it out to follow them")
     if fast is None:
         _warn_once(f"no fast backend serves {device} devices")
-        return load("portable")
-    backend = load(fast)
-    reason = backend.unavailable() or backend.refusal(query, key, value, scores)
-    return backend if reason is None else fall_back(name, fast, reason)
-
-
-def fall_back(requested: str | None, fast: str, reason: str) -> "Backend":
-    """The portable backend, with one warning for each reason, unless the caller asked for ``fast`` by name."""
-    if requested is not None:
-        raise ValueError(f"backend={requested!r} can't run this call: {reason}. backend='portable' can")
+        return "portable"
+    reason = load(fast).unavailable() or refusal(fast)
+    if reason is None:
+        return fast
+    if name is not None:
+        raise ValueError(f"backend={name!r} can't run this call: {reason}. backend='portable' can")
     _warn_once(f"the {fast} backend can't run this call: {reason}")
-    return load("portable")
+    return "portable"
+
+
+@cache
+def _has_selected(name: str) -> bool:
+    return find_spec(f".{name}.selected", __name__) is not None
+
+
+def _load_selected(name: str) -> "SelectedBackend":
+    return cast("SelectedBackend", load(f"{name}.selected"))
 
 
 @cache

@@ -62,6 +62,11 @@ def mismatch(
         out, lse = portable.forward(query, key, value, scores)
         expected = out, lse, *portable.backward(query, key, value, out, lse, grad_out, scores)
         actual = *passes.forward(*inputs, scores), *passes.backward(*inputs, out, lse, grad_out, scores)
+    return first_difference(actual, expected, dtype)
+
+
+def first_difference(actual: Sequence[Any], expected: Sequence[Any], dtype: Any) -> str | None:
+    """The first `difference` between two sequences of an output, an LSE and the `Gradients`."""
     names = "the output", "the LSE", *(f"the gradient of {name}" for name in Gradients._fields)
     problems = (
         difference(name, to_host(ours), to_host(theirs), dtype)

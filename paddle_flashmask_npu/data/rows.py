@@ -7,8 +7,8 @@ this records gradients; the PyLayers do that.
 import numpy as np
 import paddle
 
-from ..tensors import full, without_autocast
-from .tensors import dtype_name, host_view, in_host_memory, take_on_host, tensor_beside
+from ..tensors import dtype_name, full, without_autocast
+from .tensors import host_view, in_host_memory, take_on_host, tensor_beside
 
 
 @without_autocast

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from ..checks import integer_array
-from ..tensors import empty
+from ..tensors import dtype_name, empty
 
 _HUGE_PAGE = 2**21
 
@@ -20,11 +20,6 @@ def require_tensor(name: str, value: Any, min_axes: int) -> None:
         raise TypeError(f"{name} must be a paddle.Tensor, got {type(value).__name__}; use paddle.to_tensor")
     if value.ndim < min_axes:
         raise ValueError(f"{name} must have {min_axes} or more axes, got shape {list(value.shape)}")
-
-
-def dtype_name(dtype: Any) -> str:
-    """``"float32"`` and so on, for Paddle's dtypes, NumPy's and names."""
-    return getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
 
 
 def in_host_memory(value: Any) -> bool:

@@ -1,8 +1,6 @@
 """One differentiable call of attention over selected blocks, on any backend."""
 
-from functools import cache
-from importlib.util import find_spec
-from typing import Any, cast
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -17,37 +15,11 @@ def attend_selected(
     query: Tensor, key: Tensor, value: Tensor, selection: Selection, backend: str | None
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE for checked ``[1, tokens, heads, dim]`` inputs with no empty axis."""
-    chosen = _choose(backend, query, key, value, selection)
+    chosen = backends.choose_selected(backend, device_type(query), query, key, value, selection)
     if not paddle.is_grad_enabled() or (query.stop_gradient and key.stop_gradient and value.stop_gradient):
         return chosen.forward(query, key, value, selection)
     call = _Call(chosen, selection)
     return _SelectedAttention.apply(call, query, key, value), call.lse
-
-
-def _choose(name: str | None, query: Tensor, key: Tensor, value: Tensor, selection: Selection) -> SelectedBackend:
-    if name != "portable":
-        device = device_type(query)
-        fast = backends.FAST_BACKEND_OF_DEVICE.get(device, device)
-        reason: str | None
-        if name not in (None, fast):
-            reason = f"the tensors are on {device}"
-        elif fast not in backends.NAMES or not _has_kernel(fast):
-            reason = "it has no kernel for NSA's selected attention"
-        else:
-            reason = backends.load(fast).unavailable() or _load(fast).refusal(query, key, value, selection)
-        if reason is None:
-            return _load(fast)
-        backends.fall_back(name, fast, reason)
-    return _load("portable")
-
-
-@cache
-def _has_kernel(name: str) -> bool:
-    return find_spec(f"{backends.__name__}.{name}.selected") is not None
-
-
-def _load(name: str) -> SelectedBackend:
-    return cast(SelectedBackend, backends.load(f"{name}.selected"))
 
 
 class _Call:

@@ -8,9 +8,8 @@ import paddle
 from paddle import Tensor
 
 from ..checks import integer, integer_list
-from ..data.tensors import dtype_name
 from ..gradients import guarded
-from ..tensors import full, without_autocast
+from ..tensors import dtype_name, full, without_autocast
 from .agreement import Facts
 from .planning.plan import Plan
 from .selection import Selection, join

@@ -82,7 +82,7 @@ def test_rows_past_the_last_sequence_may_list_anything():
 
 
 def test_a_backend_asked_for_by_name_runs_or_raises():
-    with pytest.raises(ValueError, match=r"backend='triton' can't run this call.*backend='portable' can"):
+    with pytest.raises(ValueError, match=r"backend='triton' can't run on tensors that are on"):
         call(backend="triton")
 
 

@@ -175,8 +175,6 @@ def _mismatch(causal: bool, count: int, size: int, dtype: Any, place: Any) -> st
     query, key, value, grad_out = selfcheck.random_tensors([(1, *shape) for shape in shapes], dtype, place)
     with paddle.no_grad():
         call, (out, lse) = _Call(selection, place), portable.forward(query, key, value, selection)
-        expected = out, lse, *portable.backward(query, key, value, out, lse, grad_out, selection)[:3]
-        actual = *call.forward(query, key, value), *call.backward(query, key, value, out, lse, grad_out)[:3]
-    names = "the output", "the LSE", "the gradient of query", "the gradient of key", "the gradient of value"
-    pairs = zip(names, map(selfcheck.to_host, actual), map(selfcheck.to_host, expected), strict=True)
-    return next(filter(None, (selfcheck.difference(*pair, dtype) for pair in pairs)), None)
+        expected = out, lse, *portable.backward(query, key, value, out, lse, grad_out, selection)
+        actual = *call.forward(query, key, value), *call.backward(query, key, value, out, lse, grad_out)
+    return selfcheck.first_difference(actual, expected, dtype)

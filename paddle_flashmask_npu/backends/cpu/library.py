@@ -6,6 +6,8 @@ from functools import cache
 from importlib.util import find_spec
 from itertools import takewhile
 
+_ISA_SWITCH = "FLASHMASK_CPU_ISA"
+
 
 def unavailable() -> str | None:
     if instruction_sets():
@@ -24,16 +26,24 @@ def instruction_sets() -> tuple[str, ...]:
 
 def instruction_set() -> str:
     """The fastest, unless ``FLASHMASK_CPU_ISA`` names another."""
-    usable = instruction_sets()
-    name = os.environ.get("FLASHMASK_CPU_ISA") or usable[0]
-    if name not in usable:
-        raise ValueError(f"FLASHMASK_CPU_ISA must be one of {', '.join(usable)} on this machine, got {name!r}")
-    return name
+    return _usable(os.environ.get(_ISA_SWITCH))
 
 
 def kernel(bfloat16: bool) -> ctypes.CDLL:
-    """The build for a call. The one with bfloat16 dot products would round any other inputs."""
-    name = instruction_set()
+    return _build_for(os.environ.get(_ISA_SWITCH), bfloat16)
+
+
+def _usable(wanted: str | None) -> str:
+    usable = instruction_sets()
+    if wanted and wanted not in usable:
+        raise ValueError(f"{_ISA_SWITCH} must be one of {', '.join(usable)} on this machine, got {wanted!r}")
+    return wanted or usable[0]
+
+
+@cache
+def _build_for(wanted: str | None, bfloat16: bool) -> ctypes.CDLL:
+    """The build with bfloat16 dot products would round any other inputs."""
+    name = _usable(wanted)
     return load("avx512" if name == "avx512_bf16" and not bfloat16 else name)
 
 
