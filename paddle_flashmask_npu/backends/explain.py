@@ -8,7 +8,7 @@ import numpy as np
 from ..checks import flag, integer, one_of
 from ..masks import FlashMask
 from ..masks.positions import whole_positions
-from ..masks.tiles import BLOCK
+from ..masks.tiles import BLOCK, live_stretches
 from . import NAMES
 from .ascend.planning import Mode, Terms, plan_for
 
@@ -88,18 +88,10 @@ def _on_tiles(mask: FlashMask, backend: str) -> Explanation:
 
 
 def _live_counts(mask: FlashMask, height: int, width: int) -> tuple[int, int]:
-    """The live tiles and their pairs, counted without listing them: a long mask has billions."""
-    batch, heads, queries, keys = mask.shape
-    strip, present = np.arange(keys) // width, mask.starts < mask.ends
-    # Lay all columns of tiles end to end on one line. The live rows are then a union of intervals.
-    strips = np.arange(batch * heads).reshape(batch, heads, 1, 1) * (strip[-1] + 1) + strip
-    starts, ends = (
-        np.sort((strips * queries + np.minimum(tile * height, queries))[present])
-        for tile in (mask.starts // height, -(-mask.ends // height))
-    )
-    new_rows = ends - np.maximum(starts, np.append(0, ends[:-1]))
-    widths = np.minimum(width, keys - starts // queries % (strip[-1] + 1) * width)
-    return int((-(-new_rows // height)).sum()), int(new_rows @ widths)
+    """The number of live tiles, and of the pairs in them."""
+    _, column, top, bottom, _ = live_stretches(mask, height, width)
+    rows = np.minimum(bottom * height, mask.num_queries) - top * height
+    return int((bottom - top).sum()), int(rows @ np.minimum(width, mask.num_keys - column * width))
 
 
 def _count(number: int, noun: str) -> str:

@@ -23,33 +23,54 @@ class Tiles(NamedTuple):
     """True where every pair in the tile is visible."""
 
 
+class Stretches(NamedTuple):
+    """Live tiles that lie one below another and are alike. There may be billions of tiles, but these grow with the keys."""
+
+    plane: Ints
+    """The batch row times the mask's heads, plus the head."""
+    column: Ints
+    top: Ints
+    bottom: Ints
+    """One past the last row of tiles."""
+    whole: NDArray[np.bool_]
+
+
 def live_tiles(mask: FlashMask, height: int, width: int) -> Tiles:
     """The ``height`` by ``width`` tiles with at least one visible pair. Rows and columns are counted in tiles."""
+    plane, column, top, bottom, whole = live_stretches(mask, height, width)
+    counts = bottom - top
+    batch, head = np.divmod(plane.repeat(counts), mask.shape[1])
+    return Tiles(batch, head, ranges(top, counts), column.repeat(counts), whole.repeat(counts))
+
+
+def live_stretches(mask: FlashMask, height: int, width: int) -> Stretches:
+    """The `live_tiles`, in the same order, without listing them."""
     batch, heads, queries, keys = mask.shape
     tile_rows, tile_columns = -(-queries // height), -(-keys // width)
     # Lay all columns of tiles end to end on one line, so that a run of rows is an interval on that line.
     strips = np.arange(batch * heads).reshape(batch, heads, 1, 1) * tile_columns + np.arange(keys) // width
     origins = strips * (tile_rows + 1)
-    touched = _points(origins, mask.starts // height, -(-mask.ends // height))
-    last_covered = np.where(mask.ends == queries, tile_rows, mask.ends // height)
-    covered = _points(origins, -(-mask.starts // height), last_covered)
-
-    cuts = np.unique(np.concatenate([*touched, *covered]))
-    live = _depth(touched, cuts[:-1]) > 0
-    first, counts = cuts[:-1][live], np.diff(cuts)[live]
-    strip, row = np.divmod(first, tile_rows + 1)
+    touched = origins + mask.starts // height, origins - (-mask.ends // height)
+    first_covered = -(-mask.starts // height)
+    last_covered = np.where(mask.ends == queries, tile_rows, mask.ends // height).clip(first_covered)
+    covers = 4 * width  # More than the runs that can touch a tile, so that one sum holds both counts.
+    starts, ends, levels = summed((*touched, 1), (origins + first_covered, origins + last_covered, covers))
+    strip, top = np.divmod(starts, tile_rows + 1)
     plane, column = np.divmod(strip, max(tile_columns, 1))
-    whole = _depth(covered, first) == np.minimum(width, keys - column * width)
-
-    plane = plane.repeat(counts)
-    return Tiles(plane // heads, plane % heads, ranges(row, counts), column.repeat(counts), whole.repeat(counts))
+    whole = levels // covers == np.minimum(width, keys - column * width)
+    return Stretches(plane, column, top, top + ends - starts, whole)
 
 
-def _points(origins: Ints, first: Ints, last: Ints) -> tuple[Ints, Ints]:
-    present = first < last
-    return np.sort((origins + first)[present]), np.sort((origins + last)[present])
-
-
-def _depth(intervals: tuple[Ints, Ints], points: Ints) -> Ints:
-    """How many of the intervals hold each point."""
-    return intervals[0].searchsorted(points, side="right") - intervals[1].searchsorted(points, side="right")
+def summed(*intervals: tuple[Ints, Ints, int]) -> tuple[Ints, Ints, Ints]:
+    """Add up ``(starts, ends, weight)``. Gives the start, end and level of each stretch where the sum isn't 0."""
+    points, steps = [], []
+    for starts, ends, weight in intervals:
+        for edges, step in ((starts, weight), (ends, -weight)):
+            distinct, counts = np.unique(edges, return_counts=True)
+            points.append(distinct)
+            steps.append(counts * step)
+    cuts, at = np.unique(np.concatenate(points), return_inverse=True)
+    net = np.bincount(at, np.concatenate(steps)).astype(np.int64)
+    cuts, levels = cuts[net != 0], net[net != 0].cumsum()
+    raised = np.flatnonzero(levels)
+    return cuts[raised], cuts[raised + 1], levels[raised]

@@ -10,9 +10,7 @@ import numpy as np
 
 from ...masks import FlashMask
 from ...masks.runs import Ints, ranges
-
-_COVERS = 2**20
-"""More than the runs that can touch a tile."""
+from ...masks.tiles import live_stretches, summed
 
 
 class Grid(NamedTuple):
@@ -42,35 +40,18 @@ def spans_of_tiles(grid: Grid, plane: Ints, row: Ints, column: Ints, whole: Ints
 def spans_of_mask(grid: Grid, mask: FlashMask) -> tuple[Ints, Ints]:
     """The same for a mask's live tiles, without listing them: one long document has millions."""
     _, queries, keys, height, width, by_keys = grid
-    planes, columns, _, rows = by_columns = grid._replace(by_keys=True).shape
-    origins = 2 * rows * (np.arange(planes).reshape(*mask.shape[:2], 1, 1) * columns + np.arange(keys) // width)
-    top = -(-mask.starts // height)
-    bottom = np.where((mask.ends == queries) & (not by_keys), rows - 1, mask.ends // height)
-    touched = origins + mask.starts // height, origins - (-mask.ends // height)
-    starts, ends, levels = _summed((*touched, 1), (origins + top, origins + np.maximum(top, bottom), _COVERS))
-    keys_in_tile = np.minimum(width, keys - starts // (2 * rows) % columns * width) if by_keys else width
-    to_masked = (levels // _COVERS < keys_in_tile) * rows
-    starts, ends = starts + to_masked, ends + to_masked
+    _, columns, _, rows = by_columns = grid._replace(by_keys=True).shape
+    plane, column, top, bottom, whole = live_stretches(mask, height, width)
+    first_ragged = queries // height if by_keys else np.where(column < keys // width, rows, 0)
+    first_masked = np.where(whole, np.clip(first_ragged, top, bottom), top)
+    origins = 2 * rows * (plane * columns + column)
+    starts = np.concatenate([origins + top, origins + rows + first_masked])
+    ends = np.concatenate([origins + first_masked, origins + rows + bottom])
     if by_keys:
-        return _summed((starts, ends, 1))[:2]
+        return summed((starts, ends, 1))[:2]
 
     # A row's span starts or ends wherever a column differs from the one before.
-    starts, ends, changes = _summed((starts, ends, 1), (starts + 2 * rows, ends + 2 * rows, -1))
+    starts, ends, changes = summed((starts, ends, 1), (starts + 2 * rows, ends + 2 * rows, -1))
     plane, column, masked, row = np.unravel_index(ranges(starts, ends - starts), by_columns)
     line, starting = np.ravel_multi_index((plane, row, masked, column), grid.shape), changes.repeat(ends - starts) > 0
     return np.sort(line[starting]), np.sort(line[~starting])
-
-
-def _summed(*intervals: tuple[Ints, Ints, int]) -> tuple[Ints, Ints, Ints]:
-    """Add up ``(starts, ends, weight)``. Gives the start, end and level of each stretch where the sum isn't 0."""
-    points, steps = [], []
-    for starts, ends, weight in intervals:
-        for edges, step in ((starts, weight), (ends, -weight)):
-            distinct, counts = np.unique(edges, return_counts=True)
-            points.append(distinct)
-            steps.append(counts * step)
-    cuts, at = np.unique(np.concatenate(points), return_inverse=True)
-    net = np.bincount(at, np.concatenate(steps)).astype(np.int64)
-    cuts, levels = cuts[net != 0], net[net != 0].cumsum()
-    raised = np.flatnonzero(levels)
-    return cuts[raised], cuts[raised + 1], levels[raised]
