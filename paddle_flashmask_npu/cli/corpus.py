@@ -45,7 +45,8 @@ def _decode(path: Path, encoding: str | None) -> str:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, far more than the demo trains on; pass a part")
-    encoding = encoding or json.detect_encoding(data)  # UTF-8, 16 or 32, as json.loads reads bytes.
+    # Three bytes hold a byte-order mark. Given more, json would also guess from NULs, which is sound only for JSON.
+    encoding = encoding or json.detect_encoding(data[:3])
     try:
         text = data.decode(encoding)
     except LookupError:
@@ -98,6 +99,8 @@ def _values(path: Path, text: str, end: int, stop: int) -> Iterator[tuple[str, A
             raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({cause}){begun}") from None
         except RecursionError:
             raise ValueError(f"{path}, line {line}: the JSON is nested too deeply") from None
+        except ValueError:
+            raise ValueError(f"{path}, line {line}: a JSON number has too many digits") from None
         yield f"{path}, line {line}", value
 
 
