@@ -70,7 +70,8 @@ def real(name: str, value: Any) -> float:
     """A number that is finite in float32."""
     if isinstance(value, bool) or not isinstance(value, _REAL_TYPES):
         raise TypeError(f"{name} must be a number, got {_describe(value)}")
-    if not -3.4e38 <= value <= 3.4e38:
+    # NumPy would compare in the scalar's own dtype, and in float16 the limit is inf.
+    if not -3.4e38 <= (value.item() if isinstance(value, np.generic) else value) <= 3.4e38:
         raise ValueError(f"{name} must be finite in float32, got {value}")
     return float(value)
 

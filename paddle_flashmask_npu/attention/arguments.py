@@ -128,7 +128,7 @@ def checked_slopes(slopes: Any, batch: int, heads: int, place: Any) -> Tensor:
         raise ValueError("alibi_slopes get no gradient, but these ask for one; detach them, or learn a bias instead")
     if not isinstance(slopes, Tensor) or slopes.place.is_cpu_place() or not slopes.place._equals(place):
         array = host_array("alibi_slopes", slopes)
-        if not (np.abs(array) < 3.4e38).all():
+        if not (np.abs(array.astype(np.float64)) < 3.4e38).all():
             raise ValueError(f"alibi_slopes must be finite, got {array.tolist()!r:.80}")
         slopes = on_device(array.astype(np.float32), place)
     if list(slopes.shape) not in ([heads], [1, heads], [batch, heads]):

@@ -24,7 +24,7 @@ class Tiles(NamedTuple):
 
 
 class Stretches(NamedTuple):
-    """Live tiles that lie one below another and are alike. There may be billions of tiles, but these grow with the keys."""
+    """Live tiles that lie one below another and are alike. Unlike the tiles, they are linear in the keys."""
 
     plane: Ints
     """The batch row times the mask's heads, plus the head."""

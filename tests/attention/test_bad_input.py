@@ -57,6 +57,8 @@ BAD_CALLS = [
     (lambda: {"dropout": 0.1, "fixed_seed_offset": [1]}, ValueError, "two integers"),
     (lambda: {"dropout": 0.1, "rng_name": "nobody's"}, ValueError, "names no generator"),
     (lambda: {"softmax_scale": float("nan")}, ValueError, "softmax_scale must be finite"),
+    (lambda: {"softmax_scale": np.float16("inf")}, ValueError, "softmax_scale must be finite"),
+    (lambda: {"alibi_slopes": np.full(4, np.inf, np.float16)}, ValueError, "alibi_slopes must be finite"),
     (lambda: {"softcap": 0}, ValueError, "softcap must be positive"),
     (lambda: {"alibi_slopes": [1.0, 2.0]}, ValueError, r"alibi_slopes must be \[heads\]"),
     (lambda: {"alibi_slopes": [1, 1, 1, float("inf")]}, ValueError, "finite"),
