@@ -40,6 +40,7 @@ def check_attention(inputs, visible, mask=None, **options):
     query, key, value = inputs
     dtype = str(query.dtype).removeprefix("paddle.")
     leaves = {"query": query, "key": key, "value": value} | {n: options[n] for n in ("bias", "sink") if n in options}
+    paddle.seed(0)  # Or dropout would differ from run to run.
     out, lse, seed = fm.flashmask_attention(*inputs, mask, return_softmax_lse=True, return_seed_offset=True, **options)
     grad_out = normal(np.random.default_rng(0), out.shape, dtype, grad=False)
     wanted = {name: tensor for name, tensor in leaves.items() if not tensor.stop_gradient}

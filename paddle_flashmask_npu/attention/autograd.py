@@ -10,7 +10,7 @@ from .. import backends
 from ..backends.contract import Backend, Gradients, Scores
 from ..gradients import guarded, save_tensors, saved_tensors
 from ..tensors import device_type, full, without_autocast
-from .sinks import row_bias_gradient, sink_gradient, with_sink
+from .sinks import learns_row_bias, row_bias_gradient, sink_gradient, with_sink
 
 
 def attend(
@@ -24,7 +24,7 @@ def attend(
     frozen = query.stop_gradient and key.stop_gradient and value.stop_gradient and not scores.bias_needs_grad
     if not paddle.is_grad_enabled() or (frozen and (sink is None or sink.stop_gradient)):
         out, lse = _forward(chosen, query, key, value, scores, sink)
-        return out if sink is None else out.astype(query.dtype), lse
+        return _rounded(out, query), lse
     call = _Call(chosen, scores)
     extras = [tensor for tensor in (scores.bias, sink) if tensor is not None]
     return _Attention.apply(call, query, key, value, *extras), call.lse
@@ -35,8 +35,12 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """With a sink the output is still float32, since its gradient would sum the rounding errors of every row."""
     if sink is None:
-        return backend.forward(query, key, value, scores)
+        return backend.forward(query, key, value, scores, partial=scores.keeps_float32_output)
     return with_sink(*backend.forward(query, key, value, scores, partial=True), sink)
+
+
+def _rounded(out: Tensor, query: Tensor) -> Tensor:
+    return out if out.element_size() == query.element_size() else out.astype(query.dtype)
 
 
 def _sink_among(extras: Sequence[Tensor], scores: Scores) -> Tensor | None:
@@ -62,7 +66,7 @@ class _Attention(paddle.autograd.PyLayer):
         out, call.lse = _forward(call.backend, query, key, value, call.scores, sink)
         save_tensors(ctx, (out, call.lse, *inputs), out)
         ctx.state = call.backend, call.scores, [x.stop_gradient for x in inputs]
-        return out if sink is None else out.astype(query.dtype)
+        return _rounded(out, query)
 
     @staticmethod
     @without_autocast
@@ -70,10 +74,11 @@ class _Attention(paddle.autograd.PyLayer):
         backend, scores, frozen = ctx.state
         out, lse, *inputs = saved_tensors(ctx)
         query, key, value, *extras = inputs
-        rounded_out, grad_out = out.astype(query.dtype), grad_out.astype(query.dtype)
-        by_row = scores.bias_needs_grad and scores.bias.shape[3] == 1
+        given_out = out if scores.keeps_float32_output else _rounded(out, query)
+        grad_out = grad_out.astype(query.dtype)
+        by_row = learns_row_bias(scores)
         asked = scores._replace(bias_needs_grad=False) if by_row else scores
-        *grads, grad_bias = backend.backward(query, key, value, rounded_out, lse, grad_out, asked)
+        *grads, grad_bias = backend.backward(query, key, value, given_out, lse, grad_out, asked)
         sink = _sink_among(extras, scores)
         if scores.bias is not None:
             grads.append(row_bias_gradient(scores.bias, sink, out, lse, grad_out) if by_row else grad_bias)

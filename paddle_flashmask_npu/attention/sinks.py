@@ -6,6 +6,7 @@ It joins once, after all merging. Given the output and LSE that include it, a ba
 import paddle
 from paddle import Tensor
 
+from ..backends.contract import Scores
 from ..backends.merge import LOWEST, merge, softmax_weight
 from ..tensors import full, without_autocast
 
@@ -20,6 +21,11 @@ def with_sink(out: Tensor, lse: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
 def sink_gradient(sink: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor) -> Tensor:
     """float32 ``[heads]``, from the output and LSE that include the sink."""
     return -_gradient_of_each_row(sink, out, lse, grad_out).sum(axis=[0, 2])
+
+
+def learns_row_bias(scores: Scores) -> bool:
+    """Whether the bias's gradient is `row_bias_gradient`, and so not a backend's work."""
+    return scores.bias_needs_grad and scores.bias is not None and scores.bias.shape[3] == 1
 
 
 @without_autocast

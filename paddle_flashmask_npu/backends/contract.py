@@ -42,6 +42,12 @@ class Scores(NamedTuple):
     first_head: int = 0
     """The global number of this call's first query head, which dropout uses."""
 
+    @property
+    def keeps_float32_output(self) -> bool:
+        """Whether backward gets the output unrounded. Under dropout even a row with one key has a rounding error,
+        which that key's gradient would sum over all such rows."""
+        return self.dropout is not None
+
 
 class Gradients(NamedTuple):
     query: Tensor
@@ -81,6 +87,6 @@ class Backend(Protocol):
     ) -> Gradients:
         """This call's share of the gradients, in the query's dtype, or in float32 if they are ``partial``.
 
-        ``out`` and ``lse`` may come from a larger attention over the same rows. ``out`` and ``grad_out`` have
-        the query's dtype.
+        ``out`` and ``lse`` may come from a larger attention over the same rows. ``grad_out`` has the query's
+        dtype, and so has ``out`` unless `Scores.keeps_float32_output`.
         """

@@ -59,7 +59,7 @@ def mismatch(
     *inputs, grad_out = random_tensors([(batch, *shape) for shape in shapes], dtype, place)
     query, key, value = inputs
     with paddle.no_grad():
-        out, lse = portable.forward(query, key, value, scores)
+        out, lse = portable.forward(query, key, value, scores, partial=scores.keeps_float32_output)
         expected = out, lse, *portable.backward(query, key, value, out, lse, grad_out, scores)
         actual = *passes.forward(*inputs, scores), *passes.backward(*inputs, out, lse, grad_out, scores)
     return first_difference(actual, expected, dtype)

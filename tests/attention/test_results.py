@@ -165,3 +165,11 @@ def test_broadcast_views_are_read_by_their_strides(backend):
     query, key = normal(rng, (2, 9, 2, 8), grad=False), normal(rng, (1, 9, 1, 8), grad=False)
     value = normal(rng, (2, 18, 2, 16), grad=False)[:, ::2, :, ::2]
     check_attention([query, key.expand([2, 9, 2, 8]), value], np.ones((9, 9), bool), backend=backend)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_dropout_on_many_rows_that_see_one_key(dtype, backend, device):
+    if device == "npu" and backend is None:
+        pytest.skip("the operator draws a dropout pattern of its own")
+    inputs = random_inputs(np.random.default_rng(0), 600, 1, heads=4, kv_heads=1, dim=64, dtype=dtype)
+    check_attention(inputs, np.ones((600, 1), bool), dropout=0.1, backend=backend)

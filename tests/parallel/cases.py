@@ -162,8 +162,6 @@ def random_case(seed, *, longest=90, with_dropout=True):
 
     blocks = (*some(batch), rng.choice([1, kv_heads, heads]), *[-(-tokens // 128)] * 2)
     bias_shape = some(batch, heads, tokens, tokens)[rng.integers(0, 3) :]
-    if DTYPES[seed % 3] != "float32":
-        bias_shape[-1] = tokens  # Otherwise its gradient is 0, and what is computed is the output's rounding, summed.
     terms = {
         "softmax_scale": rng.uniform(0.05, 0.4),
         "dropout": rng.uniform(0.05, 0.5),
@@ -176,5 +174,6 @@ def random_case(seed, *, longest=90, with_dropout=True):
         "block_mask": (rng.random(blocks) < 0.8).astype(np.int32),
     }
     terms = {name: term for name, term in terms.items() if rng.random() < 0.4 and (with_dropout or name != "dropout")}
+    terms["fixed_seed_offset"] = seed, 0
     mask = fm.FlashMask(indices, causal=causal, window_size=window)
     return Case(mask, visible, batch, heads, kv_heads, dtype=DTYPES[seed % 3], terms=terms)

@@ -240,3 +240,16 @@ def test_a_backward_pass_leaves_nothing_for_the_cycle_collector(algorithm):
         assert not [thing for thing in gc.get_objects() if type(thing) is GradientCourier]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("algorithm", ["ring", "ulysses"])
+@pytest.mark.parametrize(
+    "terms",
+    [{"dropout": 0.1}, {"bias": np.ones((4, 1, 1))}, {"bias": np.ones((400, 1)), "sink": np.ones(4)}],
+    ids="+".join,
+)
+def test_half_precision_gradients_do_not_sum_the_rounding_of_the_output(terms, algorithm):
+    first_keys = 1 if "dropout" in terms else 5
+    mask = fm.FlashMask(np.where(np.arange(400) < first_keys, 400, 0)[None], causal=True)
+    case = Case(mask, value_dim=64, dtype="bfloat16", terms=terms | {"fixed_seed_offset": (1, 2)})
+    run_case(2, case, {"algorithm": algorithm})

@@ -42,7 +42,7 @@ def variants(tile_sizes):
 def launches(tile_sizes, dim, value_dim, dtype, *, every_term):
     """One launch of each kernel: for causal documents, or with ``every_term`` for all that the kernels can do."""
     device = Recorder(tile_sizes)
-    query, key, value, out = (device.empty((2, TOKENS, 4, size), dtype) for size in (dim, dim, value_dim, value_dim))
+    query, key, value, grad_out = (device.empty((2, TOKENS, 4, n), dtype) for n in (dim, dim, value_dim, value_dim))
     mask = masks.causal_document([200, TOKENS - 200])
     terms = passes.Terms(Pattern(mask, whole_positions(mask)), 0.1)
     if every_term:
@@ -50,6 +50,6 @@ def launches(tile_sizes, dim, value_dim, dtype, *, every_term):
         spread = np.arange(TOKENS) * 9
         pattern = Pattern(three_runs, Positions(spread, spread, spread), np.eye(36, dtype=bool)[None, None])
         terms = passes.Terms(pattern, 0.1, 30.0, device.empty((1, 4), "float32"), True, passes.DropoutCodes(0.1))
-    _, lse = passes.forward(device, query, key, value, terms, partial=every_term)
-    passes.backward(device, query, key, value, out, lse, out, terms, partial=every_term)
+    out, lse = passes.forward(device, query, key, value, terms, partial=every_term)
+    passes.backward(device, query, key, value, out, lse, grad_out, terms, partial=every_term)
     return device.launches

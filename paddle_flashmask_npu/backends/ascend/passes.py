@@ -80,7 +80,7 @@ def backward(
     folding = run.folding
     lse = folding.lse(lse)
     lse = spread(where(lse < LOWEST, UNREACHABLE, lse), slice(0, lse.shape[0]), lse.shape[0] + 1, UNREACHABLE)
-    out, grad_out = folding.rows(out), folding.rows(grad_out)
+    out, grad_out = folding.rows(out.astype(query.dtype)), folding.rows(grad_out)  # The operator takes one dtype.
     if len(run.plan.calls) == 1:
         grads = zip(run.backward(0, out, lse, grad_out), (run.query, run.key, run.value), strict=True)
         totals = [alone(grad, reach, x.shape[0]) for (reach, grad), x in grads]

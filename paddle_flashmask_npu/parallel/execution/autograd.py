@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ...attention.sinks import sink_gradient, with_sink
+from ...attention.sinks import learns_row_bias, sink_gradient, with_sink
 from ...backends.contract import Scores
 from ...gradients import guarded, save_tensors, saved_tensors
 from ...tensors import empty, full, without_autocast
@@ -71,7 +71,8 @@ class Call:
             if self.wants_lse:
                 self.lse = self._own_lse(lse)
         # A sink's gradient would sum the rounding errors of every row.
-        return own_out, [team_query, rounded if sink is None else out, lse], kept
+        unrounded = sink is not None or self.scores.keeps_float32_output
+        return own_out, [team_query, out if unrounded else rounded, lse], kept
 
     @without_autocast
     def backward(
@@ -83,17 +84,21 @@ class Call:
             wait = ulysses.queries_to_heads(cast(grad_out, query.dtype))
             feeds = list(map(self._second_feed, kept, self.cached))
             grad_out = wait()
-            grad_query, *grad_kv = executor.backward(query, cast(out, query.dtype), lse, grad_out, *feeds)
+            given_out = out if self.scores.keeps_float32_output else cast(out, query.dtype)
+            grad_query, *grad_kv = executor.backward(query, given_out, lse, grad_out, *feeds)
             waits = [ulysses.queries_to_tokens(cast(grad_query, query.dtype))]
             waits += [ulysses.key_gradient_to_tokens(gradient, query.dtype) for gradient in grad_kv]
             grads = [wait() for wait in waits]
+        terms, has_work = executor.terms, 0 not in out.shape
+        own_sink = terms.heads.take(sink, 0) if sink is not None and has_work else None
+        if learns_row_bias(self.scores) and has_work:
+            terms.set_row_bias_gradient(own_sink, out, lse, grad_out)
         if bias is not None:
-            grads.append(executor.terms.bias_gradient(bias) if self.scores.bias_needs_grad else None)
-        if sink is not None and 0 in out.shape:
-            grads.append(full(sink.shape, 0, sink.dtype, sink.place))
+            grads.append(terms.bias_gradient(bias) if self.scores.bias_needs_grad else None)
+        if own_sink is not None:
+            grads.append(terms.heads.spread(sink_gradient(own_sink, out, lse, grad_out), 0).astype(own_sink.dtype))
         elif sink is not None:
-            heads = executor.terms.heads
-            grads.append(heads.spread(sink_gradient(heads.take(sink, 0), out, lse, grad_out), 0).astype(sink.dtype))
+            grads.append(full(sink.shape, 0, sink.dtype, sink.place))
         return grads
 
     def _executor(self) -> Executor:

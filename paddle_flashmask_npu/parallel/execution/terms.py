@@ -4,6 +4,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from ...attention.sinks import learns_row_bias, row_bias_gradient
 from ...backends.contract import Scores
 from ...tensors import full
 from ..selection import Selection, add_at, cast, narrow
@@ -27,6 +28,8 @@ class Terms:
             blocks = None if blocks is None else np.ascontiguousarray(blocks[:, share.entries(blocks.shape[1])])
         first_head = whole.first_head + share.query.start
         self._own = whole._replace(bias=bias, alibi_slopes=slopes, block_mask=blocks, first_head=first_head)
+        if learns_row_bias(whole):
+            self._own = self._own._replace(bias_needs_grad=False)
 
     def of(self, block: Block) -> Scores:
         mask, bias = block.mask, self._own.bias
@@ -46,6 +49,10 @@ class Terms:
             self._bias_gradient = full(bias.shape, 0, paddle.float32, bias.place)
         gradient = block.columns.spread(gradient, 3) if bias.shape[3] > 1 else gradient
         self._bias_gradient = add_at(self._bias_gradient, 2, self._bias_rows(block), gradient)
+
+    def set_row_bias_gradient(self, sink: Tensor | None, out: Tensor, lse: Tensor, grad_out: Tensor) -> None:
+        """In place of the blocks' gradients, where `learns_row_bias`. The sink is that of the member's heads."""
+        self._bias_gradient = row_bias_gradient(self._own.bias, sink, out, lse, grad_out)
 
     def bias_gradient(self, bias: Tensor) -> Tensor:
         """This rank's share of the whole bias's gradient, with zeros for other ranks' rows and heads."""
