@@ -60,6 +60,15 @@ def test_calls_in_dataloader_workers():
     np.testing.assert_array_equal([batch.numpy()[0] for batch in loader], expected)
 
 
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell starts its background jobs with SIGINT ignored, and Python then leaves it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_ctrl_c_stops_a_call_that_would_take_hours(direction):
     # The timer's thread runs only because the kernel has released the GIL.
