@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -21,7 +22,12 @@ RECORDS = [
 
 @pytest.fixture(scope="module")
 def folder():
-    return example["model_folder"](example["DEFAULT_MODEL"])
+    """By name, since some mirrors serve a model's files and not their listing."""
+    from huggingface_hub import hf_hub_download
+
+    names = "config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
+    paths = [hf_hub_download(example["DEFAULT_MODEL"], name) for name in names]
+    return Path(paths[0]).parent
 
 
 @pytest.fixture
@@ -44,7 +50,8 @@ def test_a_known_logit_from_inside_a_pack_and_fine_tuning(folder, data, tmp_path
     assert scores.max() == pytest.approx(15.965, abs=1e-3)
 
     monkeypatch.setitem(example["main"].__globals__, "load_model", lambda *_: model)  # Loading it once is enough.
-    example["main"]([str(data), "--trainer", NAME, "--output", str(tmp_path / "out"), "--epochs", "2"])
+    options = ["--model", str(folder), "--trainer", NAME, "--output", str(tmp_path / "out"), "--epochs", "2"]
+    example["main"]([str(data), *options])
     with paddle.no_grad():
         assert float(model(**batch, return_dict=True).loss) < 0.8 * first_loss
     assert (tmp_path / "out" / "config.json").exists()
