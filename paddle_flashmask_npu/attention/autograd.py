@@ -40,6 +40,7 @@ def _forward(
 
 
 def _rounded(out: Tensor, query: Tensor) -> Tensor:
+    # Even an astype that changes nothing shows in the time of a small call.
     return out if out.element_size() == query.element_size() else out.astype(query.dtype)
 
 
