@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .checks import MAX_TOKENS, flag, host_array, integer, integer_array, one_of
-from .data.documents import (
+from ._batching.documents import (
     IGNORED_LABEL,
     POSITION_AXES,
     documents_from_pad_id,
@@ -17,7 +16,8 @@ from .data.documents import (
     token_axis,
     token_id,
 )
-from .data.samples import INDICES, MEDIA_FIELDS, Segment, as_fields, read_sample
+from ._batching.samples import INDICES, MEDIA_FIELDS, Segment, as_fields, read_sample
+from ._core.checks import MAX_TOKENS, check_bool, check_choice, check_int, host_array, integer_array
 
 __all__ = ["FlashMaskCollator"]
 
@@ -59,13 +59,13 @@ class FlashMaskCollator:
         prefix_lm: bool = False,
         preference: bool = False,
     ) -> None:
-        one_of("trainer", trainer, _TRAINERS)
+        check_choice("trainer", trainer, _TRAINERS)
         self._trainer = trainer
         self._pad_token_id = token_id("pad_token_id", pad_token_id)
-        self._multiple = integer("pad_to_multiple_of", pad_to_multiple_of, minimum=1, maximum=MAX_TOKENS)
-        self._shift_labels = flag("shift_labels", shift_labels)
-        self._prefix_lm = flag("prefix_lm", prefix_lm)
-        self._preference = flag("preference", preference)
+        self._multiple = check_int("pad_to_multiple_of", pad_to_multiple_of, minimum=1, maximum=MAX_TOKENS)
+        self._shift_labels = check_bool("shift_labels", shift_labels)
+        self._prefix_lm = check_bool("prefix_lm", prefix_lm)
+        self._preference = check_bool("preference", preference)
         if prefix_lm and trainer == "paddlenlp":
             raise ValueError(
                 "prefix_lm=True needs four indices a token, and PaddleNLP's models carry one and are always causal; "

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .checks import MAX_TOKENS, flag, integer, integer_list, one_of
-from .data.bins import fill_rows
-from .data.samples import cut_sample
-from .masks.runs import ranges
+from ._batching.bins import fill_rows
+from ._batching.samples import cut_sample
+from ._core.arrays import concat_ranges
+from ._core.checks import MAX_TOKENS, check_bool, check_choice, check_int, integer_list
 
 __all__ = ["PackedBatchSampler", "pack_documents"]
 
@@ -68,11 +68,11 @@ class PackedBatchSampler(paddle.io.DistributedBatchSampler):
         # The base class is there for trainers to recognise. Its constructor wants a dataset, so we set its fields.
         num_replicas = paddle.distributed.get_world_size() if num_replicas is None else num_replicas
         rank = paddle.distributed.get_rank() if rank is None else rank
-        self.nranks = integer("num_replicas", num_replicas, minimum=1, maximum=2**20)
-        self.local_rank = integer("rank", rank, maximum=self.nranks - 1)
-        self.shuffle, self.drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
+        self.nranks = check_int("num_replicas", num_replicas, minimum=1, maximum=2**20)
+        self.local_rank = check_int("rank", rank, maximum=self.nranks - 1)
+        self.shuffle, self.drop_last = check_bool("shuffle", shuffle), check_bool("drop_last", drop_last)
         self.batch_size = 1
-        self._seed = integer("seed", seed)
+        self._seed = check_int("seed", seed)
         self._pieces = _Pieces(lengths, capacity, too_long)
         if not self._pieces.lengths.any():
             raise ValueError("lengths must list at least one document that is not empty")
@@ -87,8 +87,8 @@ class PackedBatchSampler(paddle.io.DistributedBatchSampler):
 
     def set_epoch(self, epoch: int, *, step: int = 0) -> None:
         """Choose the epoch's order. To resume, give as ``step`` the number of batches this rank has had from it."""
-        self.epoch = integer("epoch", epoch)
-        self._first_step = integer("step", step, maximum=self._steps)
+        self.epoch = check_int("epoch", epoch)
+        self._first_step = check_int("step", step, maximum=self._steps)
 
     def cut(self, dataset: Any) -> paddle.io.Dataset:
         """A view of ``dataset`` with its long documents split or truncated, numbered as this sampler numbers them."""
@@ -113,9 +113,9 @@ class _Pieces:
     """The documents, cut to fit a row. Piece ``i`` is the head of document ``i``; any further pieces follow those."""
 
     def __init__(self, lengths: Any, capacity: int, too_long: str) -> None:
-        self.capacity = capacity = integer("capacity", capacity, minimum=1, maximum=MAX_TOKENS)
+        self.capacity = capacity = check_int("capacity", capacity, minimum=1, maximum=MAX_TOKENS)
         self.whole_lengths = whole = integer_list("lengths", lengths, maximum=2**40)
-        one_of("too_long", too_long, _TOO_LONG)
+        check_choice("too_long", too_long, _TOO_LONG)
         long = np.flatnonzero(whole > capacity)
         if long.size and too_long == "error":
             raise ValueError(
@@ -126,7 +126,7 @@ class _Pieces:
         if added.sum(dtype=float) > _MAX_ADDED_PIECES:
             raise ValueError(f"capacity={capacity} would cut more than {_MAX_ADDED_PIECES} extra pieces; raise it")
         self.documents = np.append(np.arange(len(whole)), np.repeat(long, added))
-        self.starts = np.append(np.zeros_like(whole), ranges(1, added) * capacity)
+        self.starts = np.append(np.zeros_like(whole), concat_ranges(1, added) * capacity)
         self.lengths = np.minimum(whole[self.documents] - self.starts, capacity)
 
 

@@ -9,8 +9,7 @@ import numpy as np
 import paddle
 from einops import rearrange
 
-from .checks import MAX_ROWS, MAX_TOKENS, flag, host_array, integer, integer_list
-from .data.documents import (
+from ._batching.documents import (
     IGNORED_LABEL,
     POSITION_AXES,
     aligned_with_ids,
@@ -24,7 +23,8 @@ from .data.documents import (
     token_axis,
     token_id,
 )
-from .data.tensors import host_tensor, integers, require_tensor, tensor_beside
+from ._core.checks import MAX_ROWS, MAX_TOKENS, check_bool, check_int, host_array, integer_list
+from ._core.host_memory import host_tensor, integers, require_tensor, tensor_beside
 from .pylayers import index_first_axis, index_put_first_axis
 
 __all__ = [
@@ -69,8 +69,8 @@ def pad_input(hidden_states: paddle.Tensor, indices: Any, batch: int, seqlen: in
         ``[batch, seqlen, ...]``, with zeros as padding.
     """
     require_tensor("hidden_states", hidden_states, min_axes=1)
-    seqlen = integer("seqlen", seqlen, minimum=1, maximum=MAX_TOKENS)
-    batch = integer("batch", batch, minimum=1, maximum=MAX_ROWS // seqlen)
+    seqlen = check_int("seqlen", seqlen, minimum=1, maximum=MAX_TOKENS)
+    batch = check_int("batch", batch, minimum=1, maximum=MAX_ROWS // seqlen)
     rows = integer_list("indices", indices, maximum=batch * seqlen - 1)
     if hidden_states.shape[0] < len(rows):
         raise ValueError(
@@ -142,7 +142,7 @@ def prepare_flashmask_inputs(
     require_batch("input_ids", padded_ids.shape)
     # Many tokenizers have no pad id, and with a mask it would only fill a tail that nobody sees.
     pad_token_id = token_id("pad_token_id", 0 if pad_token_id is None and attention_mask is not None else pad_token_id)
-    ranks = _rank_count(sp_size) if flag("sequence_parallel", sequence_parallel) else 1
+    ranks = _rank_count(sp_size) if check_bool("sequence_parallel", sequence_parallel) else 1
     if attention_mask is None:
         documents = documents_from_pad_id(padded_ids, pad_token_id)
     else:
@@ -168,7 +168,7 @@ def prepare_flashmask_inputs(
     if labels is not None:
         aligned = documents.pack(aligned_with_ids("labels", integers("labels", labels), padded_ids.shape))
         result["shift_labels"] = row(next_token_labels(aligned, documents.bounds[1:] - 1), fill=IGNORED_LABEL)
-    if flag("return_lengths", return_lengths):
+    if check_bool("return_lengths", return_lengths):
         result["cu_seqlens"] = host_tensor(documents.bounds)
         result["max_seqlen"] = documents.longest
     return result
@@ -197,7 +197,7 @@ def cu_seqlens_from_position_ids(position_ids: Any) -> tuple[paddle.Tensor, int]
 
 def _rank_count(sp_size: int) -> int:
     # PaddleNLP passes its tensor-parallel degree, which is -1 when unset.
-    return max(1, integer("sp_size", sp_size, minimum=-1, maximum=MAX_TOKENS))
+    return max(1, check_int("sp_size", sp_size, minimum=-1, maximum=MAX_TOKENS))
 
 
 def _as_tensor(name: str, value: Any) -> paddle.Tensor:

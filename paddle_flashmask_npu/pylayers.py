@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .checks import MAX_ROWS, integer, integer_list
-from .data.rows import add_rows, first_repeat, put_rows, take_rows
-from .data.tensors import require_tensor
-from .gradients import guarded
+from ._core.checks import MAX_ROWS, check_int, integer_list
+from ._core.host_memory import require_tensor
+from ._core.pylayer_guards import guarded
+from ._core.rows import add_rows, first_repeat, put_rows, take_rows
 
 __all__ = ["IndexFirstAxis", "IndexPutFirstAxis", "index_first_axis", "index_put_first_axis"]
 
@@ -36,7 +36,7 @@ class IndexPutFirstAxis(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, values: paddle.Tensor, indices: Any, first_axis_dim: int) -> paddle.Tensor:
         require_tensor("values", values, min_axes=1)
-        count = integer("first_axis_dim", first_axis_dim, maximum=MAX_ROWS)
+        count = check_int("first_axis_dim", first_axis_dim, maximum=MAX_ROWS)
         rows = _remember_rows(ctx, indices, count)
         if isinstance(first_axis_dim, paddle.Tensor):
             ctx.other_gradients += (None,)

@@ -11,10 +11,11 @@ from .pages import ROOT
 
 PACKAGE = "paddle_flashmask_npu"
 LAYERS = [
-    {"checks", "gradients", "tensors"},
-    {"masks", "data"},
+    {"_core"},
+    {"masks", "_batching"},
     {"backends", "pylayers", "alibi", "packing"},
-    {"attention", "padding", "collator"},
+    {"_dispatch", "padding", "collator"},
+    {"attention"},
     {"parallel", "nsa"},
     {"cli", "integrations"},
 ]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.pylayers import IndexFirstAxis, IndexPutFirstAxis
-from tests import fake_ascend
+from tests.doubles import fake_ascend
 
 FLOATS = ["float32", "float64", "float16", "bfloat16"]
 OTHERS = ["bool", "uint8", "int8", "int16", "int32", "int64", "complex64", "complex128", "float8_e4m3fn"]

@@ -7,13 +7,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, cast
 
-from ..checks import one_of
+from .._core.checks import check_choice
 
 if TYPE_CHECKING:
     from paddle import Tensor
 
-    from .contract import Backend, Scores
-    from .selection import SelectedBackend, Selection
+    from .contract import AttentionParams, Backend
+    from .nsa_contract import SelectedBackend, Selection
 
 NAMES = ("cpu", "ascend", "triton", "portable")
 FAST_BACKEND_OF_DEVICE = {"cpu": "cpu", "npu": "ascend", "gpu": "triton"}
@@ -26,14 +26,14 @@ def load(name: str) -> "Backend":
 
 def check_name(name: object) -> None:
     if name is not None:
-        one_of("backend", name, NAMES)
+        check_choice("backend", name, NAMES)
 
 
 def choose(
-    name: str | None, device: str, query: "Tensor", key: "Tensor", value: "Tensor", scores: "Scores"
+    name: str | None, device: str, query: "Tensor", key: "Tensor", value: "Tensor", params: "AttentionParams"
 ) -> "Backend":
     """The named backend, which must accept the call; or with no name, the fastest on this device that does."""
-    return load(_chosen_name(name, device, lambda fast: load(fast).refusal(query, key, value, scores)))
+    return load(_chosen_name(name, device, lambda fast: load(fast).refusal(query, key, value, params)))
 
 
 def choose_selected(
@@ -69,11 +69,11 @@ def _chosen_name(name: str | None, device: str, refusal: Callable[[str], str | N
 
 @cache
 def _has_selected(name: str) -> bool:
-    return find_spec(f".{name}.selected", __name__) is not None
+    return find_spec(f".{name}.nsa", __name__) is not None
 
 
 def _load_selected(name: str) -> "SelectedBackend":
-    return cast("SelectedBackend", load(f"{name}.selected"))
+    return cast("SelectedBackend", load(f"{name}.nsa"))
 
 
 @cache

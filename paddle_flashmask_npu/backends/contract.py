@@ -18,7 +18,7 @@ from ..masks.positions import Positions
 from .dropout import Dropout
 
 
-class Scores(NamedTuple):
+class AttentionParams(NamedTuple):
     """Everything about one attention call but its query, key and value.
 
     A score is ``scale * q.k``, then ``softcap * tanh(score / softcap)``, then plus the bias, then minus
@@ -54,18 +54,18 @@ class Gradients(NamedTuple):
     key: Tensor
     value: Tensor
     bias: Tensor | None = None
-    """float32, in the bias's shape, if `Scores.bias_needs_grad`."""
+    """float32, in the bias's shape, if `AttentionParams.bias_needs_grad`."""
 
 
 class Backend(Protocol):
     def unavailable(self) -> str | None:
         """Why this backend can't run on this machine, or None if it can."""
 
-    def refusal(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> str | None:
+    def refusal(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> str | None:
         """Why it can't run this call, forward and backward, or None. Each distinct reason is warned of once."""
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, scores: Scores, *, partial: bool = False
+        self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, *, float32_out: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The output, ``[batch, queries, heads, value dim]``, and the LSE, float32 ``[batch, heads, queries]``.
 
@@ -81,12 +81,12 @@ class Backend(Protocol):
         out: Tensor,
         lse: Tensor,
         grad_out: Tensor,
-        scores: Scores,
+        params: AttentionParams,
         *,
-        partial: bool = False,
+        float32_out: bool = False,
     ) -> Gradients:
         """This call's share of the gradients, in the query's dtype, or in float32 if they are ``partial``.
 
         ``out`` and ``lse`` may come from a larger attention over the same rows. ``grad_out`` has the query's
-        dtype, and so has ``out`` unless `Scores.keeps_float32_output`.
+        dtype, and so has ``out`` unless `AttentionParams.keeps_float32_output`.
         """

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import paddle
 from paddle import Tensor
 
-from ..tensors import full
+from .._core.tensors import full
 
 _WORD = 2**32
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..checks import flag, integer, one_of
+from .._core.checks import check_bool, check_choice, check_int
 from ..masks import FlashMask
 from ..masks.positions import whole_positions
 from ..masks.tiles import BLOCK, live_stretches
@@ -57,11 +57,11 @@ def explain(
     """
     if not isinstance(mask, FlashMask):
         raise TypeError(f"mask must be a FlashMask, got {type(mask).__name__}; make one with FlashMask(indices, ...)")
-    one_of("backend", backend, NAMES)
-    heads = mask.shape[1] if heads is None else integer("heads", heads, minimum=1)
+    check_choice("backend", backend, NAMES)
+    heads = mask.shape[1] if heads is None else check_int("heads", heads, minimum=1)
     if heads % mask.shape[1]:
         raise ValueError(f"heads must be a multiple of the mask's {mask.shape[1]}, got {heads}")
-    terms = Terms(mask.shape[0], heads, alibi=flag("alibi", alibi), dropout=flag("dropout", dropout))
+    terms = Terms(mask.shape[0], heads, alibi=check_bool("alibi", alibi), dropout=check_bool("dropout", dropout))
     if not mask.num_queries or not mask.num_keys:
         return Explanation(backend, (), 0, 0, 0, 0)
     return _on_ascend(mask, terms) if backend == "ascend" else _on_tiles(mask, backend)

@@ -4,7 +4,7 @@ import paddle
 from einops import rearrange
 from paddle import Tensor
 
-from ..tensors import without_autocast
+from .._core.tensors import without_autocast
 
 LOWEST = -3.4028234663852886e38
 """Stands in for a maximum of ``-inf``, from which ``-inf`` can't be subtracted."""

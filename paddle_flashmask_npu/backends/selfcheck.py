@@ -10,9 +10,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..tensors import FLOAT_DTYPES
+from .._core.tensors import FLOAT_DTYPES
 from . import portable
-from .contract import Gradients, Scores
+from .contract import AttentionParams, Gradients
 
 # Wide enough for matrix units that round float32 to 10 bits. A misread argument is off by about 1.
 TOLERANCES = {"float32": 2.0**-7, "float16": 2.0**-7, "bfloat16": 2.0**-4}
@@ -43,7 +43,7 @@ def require(name: str, place: Any, check: Callable[[], str | None]) -> None:
 
 def mismatch(
     passes: Passes,
-    scores: Scores,
+    params: AttentionParams,
     dtype: Any,
     place: Any,
     *,
@@ -54,14 +54,14 @@ def mismatch(
     value_dim: int | None = None,
 ) -> str | None:
     """How ``passes`` differ from the portable backend on random inputs that fit ``scores``, or None if they agree."""
-    queries, keys, value_dim = scores.mask.num_queries, scores.mask.num_keys, value_dim or dim
+    queries, keys, value_dim = params.mask.num_queries, params.mask.num_keys, value_dim or dim
     shapes = (queries, heads, dim), (keys, kv_heads, dim), (keys, kv_heads, value_dim), (queries, heads, value_dim)
     *inputs, grad_out = random_tensors([(batch, *shape) for shape in shapes], dtype, place)
     query, key, value = inputs
     with paddle.no_grad():
-        out, lse = portable.forward(query, key, value, scores, partial=scores.keeps_float32_output)
-        expected = out, lse, *portable.backward(query, key, value, out, lse, grad_out, scores)
-        actual = *passes.forward(*inputs, scores), *passes.backward(*inputs, out, lse, grad_out, scores)
+        out, lse = portable.forward(query, key, value, params, float32_out=params.keeps_float32_output)
+        expected = out, lse, *portable.backward(query, key, value, out, lse, grad_out, params)
+        actual = *passes.forward(*inputs, params), *passes.backward(*inputs, out, lse, grad_out, params)
     return first_difference(actual, expected, dtype)
 
 

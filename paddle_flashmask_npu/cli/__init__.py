@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 from .. import __version__
-from ..checks import MAX_TOKENS
+from .._core.checks import MAX_TOKENS
 from ..masks.gallery import FAMILIES
 
 __all__ = ["main"]

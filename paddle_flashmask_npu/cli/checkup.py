@@ -8,12 +8,12 @@ import numpy as np
 import paddle
 
 from .. import backends
+from .._core.tensors import FLOAT_DTYPES
 from ..attention import flashmask_attention
 from ..backends import cpu
 from ..backends.selfcheck import difference, random_tensors, to_host
 from ..masks import causal_document
 from ..masks.gallery import FAMILIES, example
-from ..tensors import FLOAT_DTYPES
 from .timing import forward_and_backward, median_seconds
 
 _DEVICE_OF_BACKEND = {name: device for device, name in backends.FAST_BACKEND_OF_DEVICE.items()}
@@ -66,7 +66,7 @@ class Checkup:
     def _check_ascend_calls(self) -> None:
         self._say("\nAscend operator calls (each kind, forward and backward, against the portable backend)")
         try:
-            for module in ("..backends.ascend", "..backends.ascend.selected"):
+            for module in ("..backends.ascend", "..backends.ascend.nsa"):
                 for name, problem in import_module(module, __package__).first_use_checks():
                     self._fail(name, problem) if problem else self._say(f"  {name:23} ok")
         except Exception as error:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..masks import FlashMask
 from ..masks.gallery import example
-from ..masks.pictures import density
+from ..masks.plotting import density
 
 _MOST_CELLS = 32
 

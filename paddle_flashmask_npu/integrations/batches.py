@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checks import host_array, integer_array
-from ..data.documents import documents_from_mask
+from .._batching.documents import documents_from_mask
+from .._core.checks import host_array, integer_array
 from ..masks import FlashMask, families
 
 INDICES = "attn_mask_startend_row_indices"

@@ -9,7 +9,7 @@ from typing import Any
 
 from paddle.distributed import fleet
 
-from ..checks import integer, one_of
+from .._core.checks import check_choice, check_int
 from ..collator import FlashMaskCollator
 from ..masks import FlashMask
 from ..packing import PackedBatchSampler
@@ -65,10 +65,10 @@ class Callback:
             kv_cache: ``"half"`` keeps other ranks' keys for backward, and ``"full"`` their values too.
             cache_interval: ``n`` caches only layers 0, ``n + 1``, ``2 (n + 1)``... Alone, it implies ``"full"``.
         """
-        one_of("kv_cache", kv_cache, (None, "half", "full"))
-        self._algorithm, self._ulysses_degree = algorithm, integer("ulysses_degree", ulysses_degree, minimum=1)
+        check_choice("kv_cache", kv_cache, (None, "half", "full"))
+        self._algorithm, self._ulysses_degree = algorithm, check_int("ulysses_degree", ulysses_degree, minimum=1)
         self._kv_cache = kv_cache or (None if cache_interval is None else "full")
-        self._cache_interval = 0 if cache_interval is None else integer("cache_interval", cache_interval)
+        self._cache_interval = 0 if cache_interval is None else check_int("cache_interval", cache_interval)
         self._totals, self._clock, self._epoch = _Totals(), time.perf_counter(), 0
         self._batch: Any = None
         self._gradient_hooks: list[Any] = []

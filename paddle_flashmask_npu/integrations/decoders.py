@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 from paddle.distributed import fleet
 
-from ..checks import integer_array
-from ..data.documents import POSITION_AXES
+from .._batching.documents import POSITION_AXES
+from .._core.checks import integer_array
 from ..masks import FlashMask
 from .batches import INDICES, batch_mask, numbers_documents, positions_cross_mask, positions_follow_columns
 from .passes import ForwardPass

@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from ..attention.given_masks import given_mask
+from .._dispatch.mask_cache import given_mask
 from .batches import INDICES, numbers_documents
 from .callback import Callback
 from .models import Family, Library, disable, enable_model, layers, wrap_everywhere

@@ -5,9 +5,9 @@ from typing import Any
 
 from paddle import Tensor
 
-from ..attention.arguments import BATCHED, checked_inputs, checked_scores, checked_sink
-from ..attention.autograd import attend
-from ..attention.seeds import draw_dropout
+from .._dispatch.arguments import BATCHED, checked_inputs, checked_params, checked_sink
+from .._dispatch.autograd import attend
+from .._dispatch.seeds import draw_dropout
 from ..masks import FlashMask
 from ..masks.positions import whole_positions
 
@@ -56,7 +56,7 @@ class ForwardPass:
         query, key, value, sizes = checked_inputs(query, key, value, BATCHED)
         check_length(sizes.queries, self.mask.num_queries)
         mask = self._layer_mask(layer, sizes.keys)
-        scores = checked_scores(
+        params = checked_params(
             sizes,
             query.place,
             mask,
@@ -67,7 +67,7 @@ class ForwardPass:
             dropout=draw_dropout(dropout, True, None, "", query.place),
         )._replace(first_head=layer.tensor_parallel_rank * sizes.heads)
         sink = None if sink is None else checked_sink(sink, sizes.heads, query.place)
-        return attend(query, key, value, scores, sink, layer.backend)[0]
+        return attend(query, key, value, params, sink, layer.backend)[0]
 
     def _layer_mask(self, layer: LayerTerms, keys: int) -> FlashMask:
         mask = self.mask.with_window(layer.window_size)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor
 
-from ..data.documents import IGNORED_LABEL
+from .._batching.documents import IGNORED_LABEL
 from ..masks import FlashMask
 from ..parallel import ContextParallel
 from .batches import INDICES

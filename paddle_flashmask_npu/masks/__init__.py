@@ -16,7 +16,7 @@ from .families import (
     shared_question,
     sliding_window,
 )
-from .value import FlashMask
+from .flashmask import FlashMask
 
 __all__ = [
     "FlashMask",

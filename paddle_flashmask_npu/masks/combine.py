@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..checks import MAX_TOKENS, listed
-from .runs import Ints, each_run
-from .value import FlashMask, from_runs
+from .._core.arrays import Ints
+from .._core.checks import MAX_TOKENS, check_iterable
+from .flashmask import FlashMask, from_runs
+from .intervals import each_run
 
 
 def join(masks: Iterable[FlashMask]) -> FlashMask:
@@ -35,7 +36,7 @@ def stack(masks: Iterable[FlashMask]) -> FlashMask:
 
 
 def _checked(masks: Iterable[FlashMask]) -> list[FlashMask]:
-    parts = listed("masks", masks, "FlashMask values")
+    parts = check_iterable("masks", masks, "FlashMask values")
     if not all(isinstance(part, FlashMask) for part in parts):
         raise TypeError(f"masks must be a list of FlashMask values, got {parts!r:.80}")
     if not parts:

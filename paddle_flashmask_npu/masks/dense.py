@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checks import MAX_DENSE_CELLS, MAX_TOKENS, host_array
+from .._core.arrays import Ints
+from .._core.checks import MAX_DENSE_CELLS, MAX_TOKENS, host_array
 from .encoding import no_encoding_error
-from .runs import Ints, Run, each_run
+from .intervals import Run, each_run
 
 
 def check_dense_size(shape: Sequence[int]) -> None:

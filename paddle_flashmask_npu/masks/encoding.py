@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import MAX_TOKENS, integer_array
-from .runs import Ints, diagonal_rows, hidden_runs
+from .._core.arrays import Ints
+from .._core.checks import MAX_TOKENS, integer_array
+from .intervals import diagonal_rows, hidden_runs
 
 
 def checked_indices(startend_row_indices: Any, causal: bool) -> Ints:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import MAX_TOKENS, integer, integer_list, listed
-from .runs import Ints, diagonal_rows
-from .value import FlashMask, from_runs
+from .._core.arrays import Ints
+from .._core.checks import MAX_TOKENS, check_int, check_iterable, integer_list
+from .flashmask import FlashMask, from_runs
+from .intervals import diagonal_rows
 
 
 def full(length: int, *, num_queries: int | None = None) -> FlashMask:
@@ -24,7 +25,7 @@ def causal(length: int, *, num_queries: int | None = None) -> FlashMask:
 
 def sliding_window(length: int, left: int, right: int = 0) -> FlashMask:
     """``i - left <= j <= i + right``."""
-    return full(length).with_window((integer("left", left), integer("right", right)))
+    return full(length).with_window((check_int("left", left), check_int("right", right)))
 
 
 def document(lengths: Any) -> FlashMask:
@@ -43,7 +44,7 @@ def shared_question(documents: Iterable[Any]) -> FlashMask:
 
     Each document is a list of lengths: its prompt's, then each answer's.
     """
-    documents = listed("documents", documents, "[prompt length, answer length, ...]")
+    documents = check_iterable("documents", documents, "[prompt length, answer length, ...]")
     parts = [integer_list(f"documents[{n}]", lengths) for n, lengths in enumerate(documents)]
     counts = np.array([len(lengths) for lengths in parts if len(lengths)], np.int64)
     lengths = _lengths("documents", np.concatenate([counts[:0], *parts]))
@@ -55,7 +56,7 @@ def shared_question(documents: Iterable[Any]) -> FlashMask:
 def global_window(length: int, num_global: int, window: int) -> FlashMask:
     """Either is among the first ``num_global`` tokens, or ``abs(i - j) <= window``."""
     length = _size(length)[0]
-    num_global, window = min(integer("num_global", num_global), length), integer("window", window)
+    num_global, window = min(check_int("num_global", num_global), length), check_int("window", window)
     first = np.maximum(diagonal_rows(length, length, -window), num_global)
     last = diagonal_rows(length, length, window + 1)
     first[:num_global], last[:num_global] = num_global, length
@@ -72,7 +73,7 @@ def causal_blockwise(lengths: Any) -> FlashMask:
 def prefix_lm(length: int, prefix_length: int) -> FlashMask:
     """``j <= i``, or ``j`` lies in the prefix."""
     length = _size(length)[0]
-    return prefix_lm_document([length], [integer("prefix_length", prefix_length, maximum=length)])
+    return prefix_lm_document([length], [check_int("prefix_length", prefix_length, maximum=length)])
 
 
 def prefix_lm_document(lengths: Any, prefix_lengths: Any) -> FlashMask:
@@ -121,8 +122,8 @@ def _causal_until(ends: Ints) -> FlashMask:
 
 
 def _size(length: int, num_queries: int | None = None) -> tuple[int, int]:
-    keys = integer("length", length, maximum=MAX_TOKENS)
-    return keys, keys if num_queries is None else integer("num_queries", num_queries, maximum=MAX_TOKENS)
+    keys = check_int("length", length, maximum=MAX_TOKENS)
+    return keys, keys if num_queries is None else check_int("num_queries", num_queries, maximum=MAX_TOKENS)
 
 
 def _lengths(name: str, lengths: Any) -> Ints:

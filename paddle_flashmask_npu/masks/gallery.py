@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..checks import one_of
+from .._core.checks import check_choice
 from . import families
-from .value import FlashMask
+from .flashmask import FlashMask
 
 
 def mixed_lengths(total: int, seed: int = 0) -> list[int]:
@@ -50,4 +50,4 @@ FAMILIES = tuple(_BUILDERS)
 
 def example(family: str, lengths: Sequence[int]) -> FlashMask:
     """A mask of ``sum(lengths)`` tokens. ``lengths`` are its documents, blocks or buckets, if it has any."""
-    return _BUILDERS[one_of("family", family, FAMILIES)](sum(lengths), lengths)
+    return _BUILDERS[check_choice("family", family, FAMILIES)](sum(lengths), lengths)

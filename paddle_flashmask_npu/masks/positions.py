@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .runs import Ints
-from .value import FlashMask, Immutable
+from .._core.arrays import Ints
+from .flashmask import FlashMask, Immutable
 
 
 class Positions(Immutable):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .runs import Ints, ranges
-from .value import FlashMask
+from .._core.arrays import Ints, concat_ranges, sum_intervals
+from .flashmask import FlashMask
 
 BLOCK = 128
 """The side of a block in a block mask."""
@@ -40,7 +40,7 @@ def live_tiles(mask: FlashMask, height: int, width: int) -> Tiles:
     plane, column, top, bottom, whole = live_stretches(mask, height, width)
     counts = bottom - top
     batch, head = np.divmod(plane.repeat(counts), mask.shape[1])
-    return Tiles(batch, head, ranges(top, counts), column.repeat(counts), whole.repeat(counts))
+    return Tiles(batch, head, concat_ranges(top, counts), column.repeat(counts), whole.repeat(counts))
 
 
 def live_stretches(mask: FlashMask, height: int, width: int) -> Stretches:
@@ -54,23 +54,8 @@ def live_stretches(mask: FlashMask, height: int, width: int) -> Stretches:
     first_covered = -(-mask.starts // height)
     last_covered = np.where(mask.ends == queries, tile_rows, mask.ends // height).clip(first_covered)
     covers = 4 * width  # More than the runs that can touch a tile, so that one sum holds both counts.
-    starts, ends, levels = summed((*touched, 1), (origins + first_covered, origins + last_covered, covers))
+    starts, ends, levels = sum_intervals((*touched, 1), (origins + first_covered, origins + last_covered, covers))
     strip, top = np.divmod(starts, tile_rows + 1)
     plane, column = np.divmod(strip, max(tile_columns, 1))
     whole = levels // covers == np.minimum(width, keys - column * width)
     return Stretches(plane, column, top, top + ends - starts, whole)
-
-
-def summed(*intervals: tuple[Ints, Ints, int]) -> tuple[Ints, Ints, Ints]:
-    """Add up ``(starts, ends, weight)``. Gives the start, end and level of each stretch where the sum isn't 0."""
-    points, steps = [], []
-    for starts, ends, weight in intervals:
-        for edges, step in ((starts, weight), (ends, -weight)):
-            distinct, counts = np.unique(edges, return_counts=True)
-            points.append(distinct)
-            steps.append(counts * step)
-    cuts, at = np.unique(np.concatenate(points), return_inverse=True)
-    net = np.bincount(at, np.concatenate(steps)).astype(np.int64)
-    cuts, levels = cuts[net != 0], net[net != 0].cumsum()
-    raised = np.flatnonzero(levels)
-    return cuts[raised], cuts[raised + 1], levels[raised]

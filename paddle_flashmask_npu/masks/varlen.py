@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import integer_list
+from .._core.arrays import Ints
+from .._core.checks import integer_list
+from .flashmask import FlashMask, from_runs
 from .positions import Positions
-from .runs import Ints
-from .value import FlashMask, from_runs
 
 
 def checked_bounds(cu_seqlens_q: Any, cu_seqlens_k: Any, num_queries: int, num_keys: int) -> tuple[Ints, Ints]:

@@ -6,9 +6,9 @@ import paddle
 from paddle import Tensor
 
 from .. import backends
-from ..backends.selection import SelectedBackend, Selection
-from ..gradients import guarded, save_tensors, saved_tensors
-from ..tensors import device_type, without_autocast
+from .._core.pylayer_guards import guarded, save_tensors, saved_tensors
+from .._core.tensors import device_type, without_autocast
+from ..backends.nsa_contract import SelectedBackend, Selection
 
 
 def attend_selected(

@@ -7,7 +7,7 @@ import paddle
 from einops import rearrange
 from paddle import Tensor
 
-from ..tensors import full, on_device
+from .._core.tensors import full, on_device
 from .layout import BlockSizes, Layout
 
 STEP_CELLS = 2**21

@@ -9,11 +9,11 @@ from einops import rearrange
 from paddle import Tensor, nn
 
 from .. import backends
+from .._core.checks import MAX_HEAD_DIM, MAX_TOKENS, check_bool, check_float, check_int
+from .._core.tensors import FLOAT_DTYPES, autocast_dtype, without_autocast
 from ..attention import flashmask_attention, varlen_attention
-from ..backends.selection import Selection, key_ranges
-from ..checks import MAX_HEAD_DIM, MAX_TOKENS, flag, integer, real
+from ..backends.nsa_contract import Selection, key_ranges
 from ..masks.varlen import checked_cu_seqlens
-from ..tensors import FLOAT_DTYPES, autocast_dtype, without_autocast
 from .autograd import attend_selected
 from .choice import choose_blocks
 from .layout import BlockSizes, Layout, checked_sizes, layout_of
@@ -65,13 +65,13 @@ class NativeSparseAttention(nn.Layer):
         backend: str | None = None,
     ) -> None:
         super().__init__()
-        self.hidden_size = hidden = integer("hidden_size", hidden_size, minimum=1)
+        self.hidden_size = hidden = check_int("hidden_size", hidden_size, minimum=1)
         self.num_heads, self.num_kv_heads = heads, kv_heads = _checked_heads(num_heads, num_kv_heads)
         self.head_dim, self.value_dim = dim, value_dim = _checked_dims(hidden, heads, head_dim, value_dim)
         self._sizes = checked_sizes(
             BlockSizes(compress_size, compress_stride, block_size, block_count, initial_blocks, local_blocks)
         )
-        self._window = integer("sliding_window", sliding_window, minimum=1)
+        self._window = check_int("sliding_window", sliding_window, minimum=1)
         self._theta = _checked_theta(rope_theta, dim)
         backends.check_name(backend)
         self._backend = backend
@@ -104,7 +104,7 @@ class NativeSparseAttention(nn.Layer):
             cu_seqlens = np.arange(0, tokens + 1, length)
         layout = layout_of(checked_cu_seqlens("cu_seqlens", cu_seqlens, tokens), tokens, self._sizes)
         out, blocks = self._attend(hidden_states, layout, autocast_dtype() or hidden_states.dtype)
-        return [out, blocks.clone()] if flag("return_topk_indices", return_topk_indices) else out
+        return [out, blocks.clone()] if check_bool("return_topk_indices", return_topk_indices) else out
 
     @without_autocast
     def _attend(self, hidden_states: Tensor, layout: Layout, dtype: Any) -> tuple[Tensor, Tensor]:
@@ -171,7 +171,7 @@ def _batched(dtype: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Ten
 
 
 def _checked_heads(num_heads: Any, num_kv_heads: Any) -> tuple[int, int]:
-    heads, kv_heads = integer("num_heads", num_heads, minimum=1), integer("num_kv_heads", num_kv_heads, minimum=1)
+    heads, kv_heads = check_int("num_heads", num_heads, minimum=1), check_int("num_kv_heads", num_kv_heads, minimum=1)
     if heads % kv_heads:
         raise ValueError(f"num_heads must be a multiple of num_kv_heads, got {heads} and {kv_heads}")
     return heads, kv_heads
@@ -180,14 +180,14 @@ def _checked_heads(num_heads: Any, num_kv_heads: Any) -> tuple[int, int]:
 def _checked_dims(hidden: int, heads: int, head_dim: Any, value_dim: Any) -> tuple[int, int]:
     if head_dim is None and hidden % heads:
         raise ValueError(f"hidden_size {hidden} is no multiple of num_heads {heads}, so head_dim must be given")
-    dim = integer("head_dim", hidden // heads if head_dim is None else head_dim, minimum=1, maximum=MAX_HEAD_DIM)
-    return dim, dim if value_dim is None else integer("value_dim", value_dim, minimum=1, maximum=MAX_HEAD_DIM)
+    dim = check_int("head_dim", hidden // heads if head_dim is None else head_dim, minimum=1, maximum=MAX_HEAD_DIM)
+    return dim, dim if value_dim is None else check_int("value_dim", value_dim, minimum=1, maximum=MAX_HEAD_DIM)
 
 
 def _checked_theta(rope_theta: Any, dim: int) -> float | None:
     if rope_theta is None:
         return None
-    if real("rope_theta", rope_theta) < 1:
+    if check_float("rope_theta", rope_theta) < 1:
         raise ValueError(f"rope_theta must be at least 1, or None for no rotary embedding, got {rope_theta}")
     if dim % 2:
         raise ValueError(f"head_dim must be even for the rotary embedding, got {dim}; or pass rope_theta=None")

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..checks import MAX_TOKENS, integer
+from .._core.arrays import Ints, concat_ranges
+from .._core.checks import MAX_TOKENS, check_int
 from ..masks import FlashMask
-from ..masks.runs import Ints, ranges
 
 
 class BlockSizes(NamedTuple):
@@ -27,7 +27,7 @@ class BlockSizes(NamedTuple):
 
 def checked_sizes(given: BlockSizes) -> BlockSizes:
     sizes = BlockSizes._make(
-        integer(name, size, minimum=0 if name.endswith("_blocks") else 1, maximum=MAX_TOKENS)
+        check_int(name, size, minimum=0 if name.endswith("_blocks") else 1, maximum=MAX_TOKENS)
         for name, size in given._asdict().items()
     )
     size, stride, block_size, count, initial, local = sizes
@@ -67,9 +67,9 @@ def layout_of(bounds: Ints, tokens: int, sizes: BlockSizes) -> Layout:
 @lru_cache(8)
 def _layout(contents: bytes, tokens: int, sizes: BlockSizes) -> Layout:
     bounds = np.frombuffer(contents, np.int64)
-    positions = np.append(ranges(0, np.diff(bounds)), np.full(tokens - bounds[-1], -1))
+    positions = np.append(concat_ranges(0, np.diff(bounds)), np.full(tokens - bounds[-1], -1))
     counts = sizes.summaries_within(np.diff(bounds))
-    starts = bounds[:-1].repeat(counts) + ranges(0, counts) * sizes.compress_stride
+    starts = bounds[:-1].repeat(counts) + concat_ranges(0, counts) * sizes.compress_stride
     members, ends = starts[:, None] + np.arange(sizes.compress_size), bounds[1:].repeat(counts)
     if not counts.any():
         # One summary that no row sees gives the compressors zero gradients, where none would stall data parallelism.

@@ -6,9 +6,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..checks import integer_array
-from ..masks.runs import Ints
-from ..tensors import full
+from .._core.arrays import Ints
+from .._core.checks import integer_array
+from .._core.tensors import full
 
 _LARGEST_BLOCK = 2**30  # Out of range for any sequence, and exact in float32, through which Paddle passes a bound.
 

@@ -12,9 +12,9 @@ import paddle
 from einops import rearrange
 from paddle import Tensor, nn
 
-from ..gradients import guarded
-from ..masks.runs import Ints
-from ..tensors import device_name, device_type, on_device, without_autocast
+from .._core.arrays import Ints
+from .._core.pylayer_guards import guarded
+from .._core.tensors import device_name, device_type, on_device, without_autocast
 
 
 class Projection(nn.Linear):

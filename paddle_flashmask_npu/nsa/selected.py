@@ -7,10 +7,10 @@ from einops import rearrange
 from paddle import Tensor
 
 from .. import backends
+from .._core.checks import MAX_TOKENS, check_bool, check_choice, check_float, check_int
+from .._dispatch.arguments import PACKED, checked_inputs
 from ..attention import varlen_attention
-from ..attention.arguments import PACKED, checked_inputs
-from ..backends.selection import Selection, key_ranges
-from ..checks import MAX_TOKENS, flag, integer, one_of, real
+from ..backends.nsa_contract import Selection, key_ranges
 from ..masks.varlen import checked_bounds
 from .autograd import attend_selected
 from .lists import are_filled, check_blocks, checked_lists, own_copy
@@ -58,13 +58,13 @@ def nsa_selected_attention(
     q, k, v, sizes = checked_inputs(query, key, value, PACKED)
     bounds = checked_bounds(cu_seqlens_q, cu_seqlens_k, sizes.queries, sizes.keys)
     lists = checked_lists(topk_indices, sizes.queries, sizes.kv_heads)
-    block_size = integer("block_size", block_size, minimum=1, maximum=MAX_TOKENS)
-    scale = sizes.dim**-0.5 if softmax_scale is None else real("softmax_scale", softmax_scale)
-    flag("return_softmax_lse", return_softmax_lse)
-    one_of("align", align, ("bottom_right", "top_left"))
+    block_size = check_int("block_size", block_size, minimum=1, maximum=MAX_TOKENS)
+    scale = sizes.dim**-0.5 if softmax_scale is None else check_float("softmax_scale", softmax_scale)
+    check_bool("return_softmax_lse", return_softmax_lse)
+    check_choice("align", align, ("bottom_right", "top_left"))
     backends.check_name(backend)
-    ranges, filled = key_ranges(*bounds, sizes.queries, flag("causal", causal), align), False
-    if flag("validate", validate):
+    ranges, filled = key_ranges(*bounds, sizes.queries, check_bool("causal", causal), align), False
+    if check_bool("validate", validate):
         on_host = np.asarray(lists)
         check_blocks(on_host, *bounds, block_size)
         filled = are_filled(on_host, *ranges, block_size)

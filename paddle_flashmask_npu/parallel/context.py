@@ -8,12 +8,12 @@ import paddle
 from paddle import Tensor
 
 from .. import backends
-from ..attention.arguments import BATCHED, PACKED, Sizes, checked_inputs, checked_scores, checked_sink
-from ..attention.seeds import draw_dropout, seed_offset_tensor
-from ..backends.contract import Scores
-from ..checks import MAX_TOKENS, flag, integer, one_of
+from .._core.checks import MAX_TOKENS, check_bool, check_choice, check_int
+from .._dispatch.arguments import BATCHED, PACKED, Sizes, checked_inputs, checked_params, checked_sink
+from .._dispatch.seeds import draw_dropout, seed_offset_tensor
+from ..backends.contract import AttentionParams
 from ..masks import FlashMask
-from ..masks.value import Window, window_sides
+from ..masks.flashmask import Window, window_sides
 from ..masks.varlen import checked_bounds, varlen_mask
 from . import sharding
 from .agreement import Facts, History, agreed
@@ -91,7 +91,7 @@ class ContextParallel:
 
         The keys' bounds are the queries' by default. ``num_tokens`` counts any tail after the last sequence too.
         """
-        tokens = MAX_TOKENS if num_tokens is None else integer("num_tokens", num_tokens, maximum=MAX_TOKENS)
+        tokens = MAX_TOKENS if num_tokens is None else check_int("num_tokens", num_tokens, maximum=MAX_TOKENS)
         bounds = checked_bounds(cu_seqlens_q, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, tokens, tokens)
         queries, keys = (int(each[-1]) if num_tokens is None else tokens for each in bounds)
         if queries != keys:
@@ -99,7 +99,7 @@ class ContextParallel:
                 f"cu_seqlens_q and cu_seqlens_k must end at the same length, got {queries} and {keys}; "
                 "pad both to one length, and pass it as num_tokens"
             )
-        mask, coordinates = varlen_mask(*bounds, queries, keys, flag("causal", causal), window_sides(window_size))
+        mask, coordinates = varlen_mask(*bounds, queries, keys, check_bool("causal", causal), window_sides(window_size))
         return Plan(mask, self._strategy, like, coordinates)
 
     def attention(
@@ -143,12 +143,12 @@ class ContextParallel:
         """
         with agreed(self._transport, "attention", self._history(plan)) as facts:
             facts |= self._plan_facts(plan)
-            flag("return_softmax_lse", return_softmax_lse)
-            flag("return_seed_offset", return_seed_offset)
+            check_bool("return_softmax_lse", return_softmax_lse)
+            check_bool("return_seed_offset", return_seed_offset)
             packed = getattr(query, "ndim", None) == len(PACKED)
             query, key, value, sizes = checked_inputs(query, key, value, PACKED if packed else BATCHED)
             place = place_of(query)
-            scores = checked_scores(
+            params = checked_params(
                 _whole_sizes(sizes, plan, self.rank),
                 place,
                 plan.mask,
@@ -160,29 +160,29 @@ class ContextParallel:
                 alibi_mode=alibi_mode,
                 block_mask=block_mask,
                 dropout=draw_dropout(dropout, training, fixed_seed_offset, rng_name, place),
-            )._replace(first_head=integer("first_head", first_head, maximum=MAX_TOKENS))
+            )._replace(first_head=check_int("first_head", first_head, maximum=MAX_TOKENS))
             sink = None if sink is None else checked_sink(sink, sizes.heads, place)
             kv_cache = _layer_cache(kv_cache, cache_interval, layer)
             backends.check_name(backend)
-            leaves = (query, key, value, scores.bias, sink)
+            leaves = (query, key, value, params.bias, sink)
             record = paddle.is_grad_enabled() and any(x is not None and not x.stop_gradient for x in leaves)
-            facts |= _attention_facts(query, value, scores, sink) | {
+            facts |= _attention_facts(query, value, params, sink) | {
                 "kv_cache": kv_cache,
                 "return_softmax_lse": return_softmax_lse,
-                "having a fixed_seed_offset": scores.dropout is not None and fixed_seed_offset is not None,
+                "having a fixed_seed_offset": params.dropout is not None and fixed_seed_offset is not None,
                 "needing gradients": record,
             }
         if fixed_seed_offset is None:
-            scores = self._with_first_ranks_seed(scores)
+            params = self._with_first_ranks_seed(params)
         route = itinerary(plan, self.rank)
         ulysses = Ulysses(self._transport, route, sizes.heads, sizes.kv_heads)
-        call = Call(self._transport, route, ulysses, scores, backend, kv_cache=kv_cache, wants_lse=return_softmax_lse)
+        call = Call(self._transport, route, ulysses, params, backend, kv_cache=kv_cache, wants_lse=return_softmax_lse)
         out = call.run(query, key, value, sink, record=record)
         results = [out.squeeze(0) if packed else out]
         if call.lse is not None:
             results.append(call.lse.squeeze(0).transpose([1, 0]).contiguous() if packed else call.lse)
         if return_seed_offset:
-            results.append(seed_offset_tensor(scores.dropout))
+            results.append(seed_offset_tensor(params.dropout))
         return results if len(results) > 1 else results[0]
 
     def shard(self, tensor: Any, plan: Plan, axis: int = 1) -> Any:
@@ -234,16 +234,16 @@ class ContextParallel:
                 ``paddle.DataParallel`` does, or ``"sum"``. Either then gives the one-device gradient.
         """
         with agreed(self._transport, "mean_loss", self._planless_history) as facts:
-            facts["grad_reduction"] = one_of("grad_reduction", grad_reduction, ("mean", "sum"))
+            facts["grad_reduction"] = check_choice("grad_reduction", grad_reduction, ("mean", "sum"))
             check_losses(token_losses, valid)
         return mean_over_ranks(self._transport, token_losses, valid, self.world_size if grad_reduction == "mean" else 1)
 
-    def _with_first_ranks_seed(self, scores: Scores) -> Scores:
+    def _with_first_ranks_seed(self, params: AttentionParams) -> AttentionParams:
         """Every rank has drawn one, so each generator moves as it would on one device, and recompute restores it."""
-        if scores.dropout is None:
-            return scores
-        seed = int(self._transport.gather_integers([scores.dropout.seed])[0, 0])
-        return scores._replace(dropout=scores.dropout._replace(seed=seed))
+        if params.dropout is None:
+            return params
+        seed = int(self._transport.gather_integers([params.dropout.seed])[0, 0])
+        return params._replace(dropout=params.dropout._replace(seed=seed))
 
     def _history(self, plan: Any) -> History:
         return self._histories.setdefault(plan, {}) if isinstance(plan, Plan) else {}
@@ -269,22 +269,22 @@ def _whole_sizes(sizes: Sizes, plan: Plan, rank: int) -> Sizes:
 
 
 def _layer_cache(kv_cache: Any, cache_interval: Any, layer: Any) -> str | None:
-    kv_cache = one_of("kv_cache", kv_cache, tuple(KV_CACHES))
-    return None if integer("layer", layer) % (integer("cache_interval", cache_interval) + 1) else kv_cache
+    kv_cache = check_choice("kv_cache", kv_cache, tuple(KV_CACHES))
+    return None if check_int("layer", layer) % (check_int("cache_interval", cache_interval) + 1) else kv_cache
 
 
-def _attention_facts(query: Tensor, value: Tensor, scores: Scores, sink: Tensor | None) -> Facts:
+def _attention_facts(query: Tensor, value: Tensor, params: AttentionParams, sink: Tensor | None) -> Facts:
     return {
         "the batch size": query.shape[0],
         "the query's heads and dim": list(query.shape[2:]),
         "the value's heads and dim": list(value.shape[2:]),
         "the dtype": query.dtype,
-        "softmax_scale": scores.scale,
-        "softcap": scores.softcap,
-        "dropout": None if scores.dropout is None else scores.dropout.probability,
-        "first_head": scores.first_head,
-        "ALiBi": None if scores.alibi_slopes is None else "sqrt" if scores.alibi_sqrt else "linear",
-        "having a bias": scores.bias is not None,
-        "having a block_mask": scores.block_mask is not None,
+        "softmax_scale": params.scale,
+        "softcap": params.softcap,
+        "dropout": None if params.dropout is None else params.dropout.probability,
+        "first_head": params.first_head,
+        "ALiBi": None if params.alibi_slopes is None else "sqrt" if params.alibi_sqrt else "linear",
+        "having a bias": params.bias is not None,
+        "having a block_mask": params.block_mask is not None,
         "having a sink": sink is not None,
     }

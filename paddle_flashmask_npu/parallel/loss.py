@@ -5,7 +5,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ..tensors import full, without_autocast
+from .._core.tensors import full, without_autocast
 from .selection import place_of
 from .sharding import contiguous_layout, gathered, move
 from .transport import Transport

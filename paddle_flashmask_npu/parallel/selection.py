@@ -7,9 +7,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..data.tensors import allocate, host_view, in_host_memory, take_on_host
-from ..masks.runs import Ints
-from ..tensors import empty, full
+from .._core.arrays import Ints
+from .._core.host_memory import allocate, host_view, in_host_memory, take_on_host
+from .._core.tensors import empty, full
 
 
 class Selection:

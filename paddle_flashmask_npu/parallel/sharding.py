@@ -7,9 +7,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..checks import integer, integer_list
-from ..gradients import guarded
-from ..tensors import dtype_name, full, without_autocast
+from .._core.checks import check_int, integer_list
+from .._core.pylayer_guards import guarded
+from .._core.tensors import dtype_name, full, without_autocast
 from .agreement import Facts
 from .planning.plan import Plan
 from .selection import Selection, join
@@ -92,7 +92,7 @@ def checked_axis(tensor: Any, axis: Any) -> int:
     if not tensor.ndim:
         raise ValueError("tensor must have an axis of tokens, got a scalar")
     name = f"axis, for a tensor of shape {list(tensor.shape)},"
-    return integer(name, axis, minimum=-tensor.ndim, maximum=tensor.ndim - 1) % tensor.ndim
+    return check_int(name, axis, minimum=-tensor.ndim, maximum=tensor.ndim - 1) % tensor.ndim
 
 
 def check_length(tensor: Any, axis: int, expected: int, whose: str) -> None:

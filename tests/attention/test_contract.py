@@ -8,7 +8,7 @@ import pytest
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu import backends
-from paddle_flashmask_npu.backends.contract import Scores
+from paddle_flashmask_npu.backends.contract import AttentionParams
 from paddle_flashmask_npu.backends.dropout import Dropout
 from paddle_flashmask_npu.backends.merge import merge
 from paddle_flashmask_npu.masks.positions import whole_positions
@@ -30,15 +30,17 @@ def test_scattered_rows_and_shuffled_columns(seed, backend, device):
 
     calls = []
     for columns in pieces:
-        scores = Scores(mask.slice(rows, columns), whole_positions(mask).take(rows, columns), 0.25, first_head=3)
-        scores = scores._replace(alibi_slopes=paddle.to_tensor(slopes), block_mask=blocks, dropout=dropout)
+        params = AttentionParams(
+            mask.slice(rows, columns), whole_positions(mask).take(rows, columns), 0.25, first_head=3
+        )
+        params = params._replace(alibi_slopes=paddle.to_tensor(slopes), block_mask=blocks, dropout=dropout)
         inputs = query, *(paddle.to_tensor(x[:, columns].astype(np.float32)).astype(dtype) for x in (key, value))
-        calls.append((backends.choose(backend, device, *inputs, scores), inputs, scores))
-    partials = [chosen.forward(*inputs, scores, partial=True) for chosen, inputs, scores in calls]
+        calls.append((backends.choose(backend, device, *inputs, params), inputs, params))
+    partials = [chosen.forward(*inputs, params, float32_out=True) for chosen, inputs, params in calls]
     out, lse = functools.reduce(lambda a, b: merge(*a, *b), partials)
     shares = [
-        chosen.backward(*inputs, out.astype(dtype), lse, grad_out, scores, partial=True)
-        for chosen, inputs, scores in calls
+        chosen.backward(*inputs, out.astype(dtype), lse, grad_out, params, float32_out=True)
+        for chosen, inputs, params in calls
     ]
 
     expected = reference.attention(

@@ -6,7 +6,7 @@ import pytest
 
 from paddle_flashmask_npu.backends import cpu
 from paddle_flashmask_npu.masks.gallery import FAMILIES
-from tests import fake_ascend
+from tests.doubles import fake_ascend
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +61,7 @@ def test_a_paddle_that_does_not_load(flashmask, monkeypatch):
 ON_THE_DOUBLE = """
 from paddle_flashmask_npu.backends import ascend
 from paddle_flashmask_npu.cli import checkup, main
-from tests import fake_ascend
+from tests.doubles import fake_ascend
 
 checks = ascend.first_use_checks
 

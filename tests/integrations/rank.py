@@ -11,7 +11,7 @@ os.environ["FLAGS_selected_npus"] = os.environ["PADDLE_TRAINER_ID"]  # noqa: SIM
 import paddle
 from paddle.distributed import fleet
 
-from .. import fake_ascend
+from ..doubles import fake_ascend
 from . import scenarios
 from .trainers import IS_NLP
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_flashmask_npu import masks
-from paddle_flashmask_npu.masks.pictures import density
+from paddle_flashmask_npu.masks.plotting import density
 
 from .test_value import random_mask, seeds
 

@@ -1,6 +1,6 @@
 import pytest
 
-from paddle_flashmask_npu.backends.portable import selected
+from paddle_flashmask_npu.backends.portable import nsa as selected
 
 
 @pytest.fixture(params=["fast", "portable"])

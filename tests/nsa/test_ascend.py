@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu import backends
 from paddle_flashmask_npu.backends import selfcheck
-from paddle_flashmask_npu.backends.ascend import aclnn, selected
+from paddle_flashmask_npu.backends.ascend import aclnn
+from paddle_flashmask_npu.backends.ascend import nsa as selected
 
-from .. import fake_ascend
+from ..doubles import fake_ascend
 from ..harness import normal, to_numpy
 from ..reference import assert_close
 from .harness import random_case

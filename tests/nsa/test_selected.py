@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_flashmask_npu as fm
-from paddle_flashmask_npu.backends.portable import selected as portable
+from paddle_flashmask_npu.backends.portable import nsa as portable
 
 from ..harness import DTYPES, to_numpy
 from .harness import NAMES, Case, random_case

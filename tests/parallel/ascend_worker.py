@@ -9,7 +9,7 @@ import paddle.distributed as dist
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.parallel import ContextParallel, mesh_group
 
-from .. import fake_ascend
+from ..doubles import fake_ascend
 from .cases import KV_CACHES, Case, assert_part, check, family_cases, leaf, numbers, random_case, strategies
 from .scenarios import awkward_lengths_and_head_counts, ranks_that_disagree_all_raise
 

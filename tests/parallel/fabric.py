@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 from paddle.distributed.communication.group import Group
 
-from paddle_flashmask_npu.data.tensors import host_view
+from paddle_flashmask_npu._core.host_memory import host_view
 
 GARBAGE = 0xFF  # In every byte: NaN in each float dtype.
 TIME_LIMIT = 120

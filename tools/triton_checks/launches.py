@@ -50,6 +50,6 @@ def launches(tile_sizes, dim, value_dim, dtype, *, every_term):
         spread = np.arange(TOKENS) * 9
         pattern = Pattern(three_runs, Positions(spread, spread, spread), np.eye(36, dtype=bool)[None, None])
         terms = passes.Terms(pattern, 0.1, 30.0, device.empty((1, 4), "float32"), True, passes.DropoutCodes(0.1))
-    out, lse = passes.forward(device, query, key, value, terms, partial=every_term)
-    passes.backward(device, query, key, value, out, lse, grad_out, terms, partial=every_term)
+    out, lse = passes.forward(device, query, key, value, terms, float32_out=every_term)
+    passes.backward(device, query, key, value, out, lse, grad_out, terms, float32_out=every_term)
     return device.launches

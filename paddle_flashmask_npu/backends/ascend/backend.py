@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 
 from .. import selfcheck
-from ..contract import Gradients, Scores
+from ..contract import AttentionParams, Gradients
 from . import aclnn, operator, passes, trials
 from .dense import LARGEST_BIAS
 from .planning import Mode
@@ -20,10 +20,10 @@ def unavailable() -> str | None:
     return aclnn.missing(*operator.BATCHED, *operator.PACKED)
 
 
-def refusal(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> str | None:
-    if scores.softcap is not None:
+def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> str | None:
+    if params.softcap is not None:
         return "Ascend's operator has no softcap"
-    if scores.bias_needs_grad:
+    if params.bias_needs_grad:
         return "Ascend's operator gives no gradient for a bias"
     heads, dim = query.shape[2], max(key.shape[3], value.shape[3])
     if dim > operator.MAX_DIM:
@@ -32,24 +32,24 @@ def refusal(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> str | 
         return f"Ascend's operator takes up to {operator.MAX_HEADS} heads"
     if heads * operator.aligned(dim) > operator.MAX_TOKEN_STRIDE:
         return f"Ascend's operator takes up to {operator.MAX_TOKEN_STRIDE} elements a token, over all heads"
-    if scores.dropout is not None and not aclnn.has(operator.DROPOUT):
+    if params.dropout is not None and not aclnn.has(operator.DROPOUT):
         return aclnn.missing(operator.DROPOUT)
     # The operator scales a bias too, so it is given the bias over the scale.
-    if abs(scores.scale) * LARGEST_BIAS[query.dtype] < _NEGLIGIBLE_BIAS and _builds_a_bias(query, scores):
+    if abs(params.scale) * LARGEST_BIAS[query.dtype] < _NEGLIGIBLE_BIAS and _builds_a_bias(query, params):
         return f"softmax_scale is too near 0 for Ascend's operator to take a bias in {query.dtype}"
     return None
 
 
-def _builds_a_bias(query: Tensor, scores: Scores) -> bool:
-    has_terms = scores.bias is not None or scores.alibi_slopes is not None
-    return has_terms and any(call.mode is Mode.DENSE for call in passes.plan_of(query, scores).calls)
+def _builds_a_bias(query: Tensor, params: AttentionParams) -> bool:
+    has_terms = params.bias is not None or params.alibi_slopes is not None
+    return has_terms and any(call.mode is Mode.DENSE for call in passes.plan_of(query, params).calls)
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, scores: Scores, *, partial: bool = False
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, *, float32_out: bool = False
 ) -> tuple[Tensor, Tensor]:
-    _check_first_use(query, scores)
-    return passes.forward(query, key, value, scores, partial=partial)
+    _check_first_use(query, params)
+    return passes.forward(query, key, value, params, float32_out=float32_out)
 
 
 def backward(
@@ -59,16 +59,16 @@ def backward(
     out: Tensor,
     lse: Tensor,
     grad_out: Tensor,
-    scores: Scores,
+    params: AttentionParams,
     *,
-    partial: bool = False,
+    float32_out: bool = False,
 ) -> Gradients:
-    _check_first_use(query, scores)
-    return passes.backward(query, key, value, out, lse, grad_out, scores, partial=partial)
+    _check_first_use(query, params)
+    return passes.backward(query, key, value, out, lse, grad_out, params, float32_out=float32_out)
 
 
-def _check_first_use(query: Tensor, scores: Scores) -> None:
-    for kind in trials.kinds_in(passes.plan_of(query, scores), scores, query.dtype):
+def _check_first_use(query: Tensor, params: AttentionParams) -> None:
+    for kind in trials.kinds_in(passes.plan_of(query, params), params, query.dtype):
         selfcheck.require(kind.name, query.place, functools.partial(trials.mismatch, kind, query.place))
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ...tensors import full
-from ..contract import Scores
+from ..._core.tensors import full
+from ..contract import AttentionParams
 from ..merge import LOWEST
 from ..portable.tiling import cut
 from . import operator
@@ -37,9 +37,15 @@ class DenseStep:
     """As `PackedStep`. ``_rows`` and ``_columns`` are ``[strips, height]`` and ``[strips, width]``, within a plane."""
 
     def __init__(
-        self, call: DenseCall, plan: Plan, scores: Scores, slopes: Tensor | None, query: Tensor, bandings: Bandings
+        self,
+        call: DenseCall,
+        plan: Plan,
+        params: AttentionParams,
+        slopes: Tensor | None,
+        query: Tensor,
+        bandings: Bandings,
     ) -> None:
-        (_, self._heads, _), place, (queries, keys) = query.shape, query.place, scores.mask.shape[2:]
+        (_, self._heads, _), place, (queries, keys) = query.shape, query.place, params.mask.shape[2:]
         self._call, self._plan = call, plan
         self._tables = plan.derived(("dense tables", str(place)), lambda: _uploaded_tables(plan, place))
         self._plane, self._rows, firsts, steps = call.derived(str(place), lambda: _uploaded_strips(call, place))
@@ -57,14 +63,14 @@ class DenseStep:
         hidden = self._hidden(self._origin(keys + 1) + self._by_strip(slots).clip(max=keys))
         self.arguments = operator.Arguments(Mode.DENSE, hidden)
         self._shift: Tensor | None = None
-        if scores.bias is None and slopes is None:
+        if params.bias is None and slopes is None:
             self._empty = hidden.all(axis=-1)
             return
         # In half precision, a bias far from 0 would lose the differences between a row's keys, which alone matter.
-        bias = where(hidden, float("-inf"), self._bias(scores, slopes))
+        bias = where(hidden, float("-inf"), self._bias(params, slopes))
         highest = bias.max(axis=-1)
         self._empty, self._shift = highest < LOWEST, highest.clip(min=LOWEST)
-        bias, largest = (bias - self._shift.unsqueeze(-1)) * (1 / scores.scale), LARGEST_BIAS[query.dtype]
+        bias, largest = (bias - self._shift.unsqueeze(-1)) * (1 / params.scale), LARGEST_BIAS[query.dtype]
         self.arguments = self.arguments._replace(bias=bias.clip(-largest, largest).astype(query.dtype))
 
     def shaped(self, tokens: Tensor) -> Tensor:
@@ -105,15 +111,15 @@ class DenseStep:
         strips = [paddle.gather(paddle.gather(table, rows[n]), columns[n], axis=1) for n in range(rows.shape[0])]
         return paddle.concat(strips).reshape([len(strips), 1, *strips[0].shape])
 
-    def _bias(self, scores: Scores, slopes: Tensor | None) -> Tensor:
+    def _bias(self, params: AttentionParams, slopes: Tensor | None) -> Tensor:
         """The bias and ALiBi together: float32 ``[strips, heads, height, width]``."""
         if slopes is None:
-            return self._given_bias(scores.bias)
+            return self._given_bias(params.bias)
         diagonal, columns = _look_up(self._tables.diagonal, self._rows), _look_up(self._tables.columns, self._columns)
         distance = (diagonal.unsqueeze([1, 3]) - columns.unsqueeze([1, 2])).astype("float32").abs()
         slopes = slopes if slopes.ndim == 1 else paddle.gather(slopes, self._plane.reshape([-1]))
-        alibi = -slopes.reshape([-1, self._heads, 1, 1]) * (distance.sqrt() if scores.alibi_sqrt else distance)
-        return alibi if scores.bias is None else alibi + self._given_bias(scores.bias)
+        alibi = -slopes.reshape([-1, self._heads, 1, 1]) * (distance.sqrt() if params.alibi_sqrt else distance)
+        return alibi if params.bias is None else alibi + self._given_bias(params.bias)
 
     def _given_bias(self, bias: Tensor) -> Tensor:
         call, heads, strips = self._call, self._heads, []

@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ...masks.runs import Ints, ranges
-from ..contract import Scores
+from ..._core.arrays import Ints, concat_ranges
+from ..contract import AttentionParams
 from . import operator
 from .planning import Mode, PackedCall
 from .tokens import Index, index_of, upload
@@ -33,20 +33,20 @@ class PackedStep:
     """
 
     def __init__(
-        self, call: PackedCall, scores: Scores, slopes: Tensor | None, query: Tensor, bandings: Bandings
+        self, call: PackedCall, params: AttentionParams, slopes: Tensor | None, query: Tensor, bandings: Bandings
     ) -> None:
         """``query`` is folded, and ``slopes`` are ``[planes, heads]``, or ``[heads]`` if all planes share them."""
         (_, self._heads, _), place, self._sequences = query.shape, query.place, call.sequences
         self._uploads = uploads = call.derived(
             (str(place), self._heads, bandings),
-            lambda: _uploaded(call, scores.mask.num_queries, bandings, self._heads, place),
+            lambda: _uploaded(call, params.mask.num_queries, bandings, self._heads, place),
         )
         self.rows, self.targets, self.columns = uploads.rows, uploads.targets, uploads.columns
         self.row_reach, self.column_reach = uploads.row_reach, uploads.column_reach
         self.arguments = _mask_arguments(call, place)
         if slopes is not None:
             slopes = slopes if slopes.ndim == 1 else paddle.gather(slopes, uploads.planes)
-            alibi = operator.Alibi(slopes, call.alibi_offset, scores.alibi_sqrt)
+            alibi = operator.Alibi(slopes, call.alibi_offset, params.alibi_sqrt)
             self.arguments = self.arguments._replace(alibi=alibi)
 
     def shaped(self, tokens: Tensor) -> Tensor:
@@ -78,10 +78,10 @@ def _mask_arguments(call: PackedCall, place: Any) -> operator.Arguments:
 
 def _uploaded(call: PackedCall, num_queries: int, bandings: Bandings, heads: int, place: Any) -> _Uploads:
     pieces = call.pieces
-    rows, last = ranges(pieces.top, pieces.height), (pieces.bottom - pieces.padding - 1).repeat(pieces.height)
+    rows, last = concat_ranges(pieces.top, pieces.height), (pieces.bottom - pieces.padding - 1).repeat(pieces.height)
     sources = index_of(np.minimum(rows, last), place)
     targets = upload(np.where(rows > last, bandings.rows.tokens, rows), place) if pieces.padding.any() else sources
-    columns = index_of(ranges(pieces.left, pieces.width), place)
+    columns = index_of(concat_ranges(pieces.left, pieces.width), place)
     row_reach = _reach(pieces.top, pieces.height, pieces.padding, bandings.rows, place)
     column_reach = _reach(pieces.left, pieces.width, np.zeros_like(pieces.width), bandings.columns, place)
     planes = upload(pieces.top // num_queries, place)
@@ -98,7 +98,7 @@ def _reach(firsts: Ints, lengths: Ints, padding: Ints, banding: Banding, place: 
     """Of runs of tokens whose lengths include the padding at their ends."""
     lasts = firsts + lengths - padding - 1
     bands, shifts = banding.touched(firsts, lasts)
-    tokens = ranges(firsts + shifts, lengths)
+    tokens = concat_ranges(firsts + shifts, lengths)
     if padding.any():
         tokens[tokens > (lasts + shifts).repeat(lengths)] = banding.joined_length(bands)
         bands.append(SPARE)
@@ -107,6 +107,6 @@ def _reach(firsts: Ints, lengths: Ints, padding: Ints, banding: Banding, place: 
 
 def _statistics_order(lengths: Ints, heads: int) -> Ints:
     """Where each (token, head) lies in statistics that are stored as each sequence's ``[heads, length]`` in turn."""
-    first_head = ranges((lengths.cumsum() - lengths) * heads, lengths).astype(np.int32)
+    first_head = concat_ranges((lengths.cumsum() - lengths) * heads, lengths).astype(np.int32)
     steps = lengths.astype(np.int32).repeat(lengths)
     return (first_head[:, None] + steps[:, None] * np.arange(heads, dtype=np.int32)).reshape(-1)

@@ -5,8 +5,8 @@ import struct
 
 from paddle import Tensor
 
-from ...tensors import without_autocast
-from ..contract import Gradients, Scores
+from ..._core.tensors import without_autocast
+from ..contract import AttentionParams, Gradients
 from ..dropout import Dropout
 from ..merge import LOWEST, merge
 from . import aclnn, operator
@@ -21,26 +21,26 @@ _NOTHING = float("-inf")
 Step = PackedStep | DenseStep
 
 
-def plan_of(query: Tensor, scores: Scores) -> Plan:
-    has_alibi = scores.alibi_slopes is not None
-    own_alibi = has_alibi and scores.bias is None and aclnn.has(*operator.PACKED_WITH_ALIBI)
-    bias = scores.bias is not None or (has_alibi and not own_alibi)
-    terms = Terms(query.shape[0], query.shape[2], own_alibi, bias, scores.dropout is not None)
-    return plan_for(scores.mask, scores.positions, terms, scores.block_mask)
+def plan_of(query: Tensor, params: AttentionParams) -> Plan:
+    has_alibi = params.alibi_slopes is not None
+    own_alibi = has_alibi and params.bias is None and aclnn.has(*operator.PACKED_WITH_ALIBI)
+    bias = params.bias is not None or (has_alibi and not own_alibi)
+    terms = Terms(query.shape[0], query.shape[2], own_alibi, bias, params.dropout is not None)
+    return plan_for(params.mask, params.positions, terms, params.block_mask)
 
 
 @without_autocast
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, scores: Scores, *, partial: bool = False
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, *, float32_out: bool = False
 ) -> tuple[Tensor, Tensor]:
-    run = _Run(query, key, value, scores)
+    run = _Run(query, key, value, params)
     shape, calls = run.query.shape, run.plan.calls
     if len(calls) == 1 and isinstance(calls[0], PackedCall) and calls[0].rows_are_consecutive:
         rows, out, lse = run.forward(0)
         out, lse = alone(out, rows, shape[0]), alone(lse, rows, shape[0], _NOTHING)
     else:
         out, lse = _merged_calls(run)
-    out = run.folding.unfolded_rows(out.astype("float32" if partial else query.dtype), value.shape[3])
+    out = run.folding.unfolded_rows(out.astype("float32" if float32_out else query.dtype), value.shape[3])
     return out, run.folding.unfolded_lse(lse)
 
 
@@ -72,11 +72,11 @@ def backward(
     out: Tensor,
     lse: Tensor,
     grad_out: Tensor,
-    scores: Scores,
+    params: AttentionParams,
     *,
-    partial: bool = False,
+    float32_out: bool = False,
 ) -> Gradients:
-    run = _Run(query, key, value, scores)
+    run = _Run(query, key, value, params)
     folding = run.folding
     lse = folding.lse(lse)
     lse = spread(where(lse < LOWEST, UNREACHABLE, lse), slice(0, lse.shape[0]), lse.shape[0] + 1, UNREACHABLE)
@@ -86,7 +86,7 @@ def backward(
         totals = [alone(grad, reach, x.shape[0]) for (reach, grad), x in grads]
     else:
         totals = _summed_gradients(run, out, lse, grad_out)
-    dtype = "float32" if partial else query.dtype
+    dtype = "float32" if float32_out else query.dtype
     return Gradients(
         folding.unfolded_rows(totals[0], query.shape[3]).astype(dtype),
         folding.unfolded_columns(totals[1], key.shape[3]).astype(dtype),
@@ -107,12 +107,12 @@ def _summed_gradients(run: "_Run", out: Tensor, lse: Tensor, grad_out: Tensor) -
 class _Run:
     """One pass's folded inputs. Each call's scratch is freed when the method that launches it returns."""
 
-    def __init__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> None:
-        self.plan, self._scores = plan_of(query, scores), scores
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> None:
+        self.plan, self._params = plan_of(query, params), params
         self.folding = folding = Folding(self.plan, query, key, value)
         self.query, self.key, self.value = folding.rows(query), folding.columns(key), folding.columns(value)
         self.bandings = Bandings(*(Banding.for_calls(x.shape[0], len(self.plan.calls)) for x in (self.query, self.key)))
-        self._slopes = slopes = scores.alibi_slopes
+        self._slopes = slopes = params.alibi_slopes
         if slopes is not None and slopes.shape[0] == self.plan.groups == 1:
             self._slopes = slopes.reshape([-1])
         elif slopes is not None:
@@ -132,29 +132,29 @@ class _Run:
         return [(reach, grad.reshape([-1, *grad.shape[-2:]])) for reach, grad in zip(reaches, grads, strict=True)]
 
     def _prepared(self, number: int) -> tuple[Step, tuple[Tensor, Tensor, Tensor], operator.Arguments]:
-        call, scores = self.plan.calls[number], self._scores
+        call, params = self.plan.calls[number], self._params
         step: Step
         if isinstance(call, PackedCall):
-            step = PackedStep(call, scores, self._slopes, self.query, self.bandings)
+            step = PackedStep(call, params, self._slopes, self.query, self.bandings)
         else:
-            step = DenseStep(call, self.plan, scores, self._slopes, self.query, self.bandings)
-        arguments = step.arguments._replace(scale=scores.scale)
-        if scores.dropout is not None:
-            probability, cells = scores.dropout.probability, call.cells * self.query.shape[1]
-            stream = _stream_of(scores.dropout, scores, number)
+            step = DenseStep(call, self.plan, params, self._slopes, self.query, self.bandings)
+        arguments = step.arguments._replace(scale=params.scale)
+        if params.dropout is not None:
+            probability, cells = params.dropout.probability, call.cells * self.query.shape[1]
+            stream = _stream_of(params.dropout, params, number)
             kept = operator.dropout_mask(cells, probability, *stream, self.query.place)
             arguments = arguments._replace(keep=1 - probability, kept=kept)
         key, value = (step.shaped(take(x, step.columns)) for x in (self.key, self.value))
         return step, (step.shaped(take(self.query, step.rows)), key, value), arguments
 
 
-def _stream_of(dropout: Dropout, scores: Scores, number: int) -> tuple[int, int]:
+def _stream_of(dropout: Dropout, params: AttentionParams, number: int) -> tuple[int, int]:
     """The seed and offset of one call's dropout. No other call, rank or group of heads has the same."""
-    positions = scores.positions
+    positions = params.positions
     tokens = positions.derived(
         "digest", lambda: hashlib.blake2s(positions.rows.tobytes() + b"by" + positions.columns.tobytes()).digest()
     )
-    call = struct.pack("<IIqq", *dropout.keys, scores.first_head, number)
+    call = struct.pack("<IIqq", *dropout.keys, params.first_head, number)
     seed, offset = struct.unpack("<II", hashlib.blake2s(tokens + call, digest_size=8).digest())
     # Some releases read the seed as an int32. The generator counts its offset in fours.
     return seed >> 1, (offset >> 3) * 4

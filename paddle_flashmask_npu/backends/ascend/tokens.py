@@ -8,8 +8,8 @@ import paddle
 from einops import rearrange
 from paddle import Tensor
 
-from ...masks.runs import Ints
-from ...tensors import full
+from ..._core.arrays import Ints
+from ..._core.tensors import full
 from .planning import Plan
 
 Index: TypeAlias = slice | Tensor

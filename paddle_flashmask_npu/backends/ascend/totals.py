@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ...masks.runs import Ints
-from ...tensors import full
+from ..._core.arrays import Ints
+from ..._core.tensors import full
 from .tokens import Index, joined, put, spread, take
 
 SHORTEST_BAND = 512

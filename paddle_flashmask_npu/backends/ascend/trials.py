@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
+from ..._core.tensors import FLOAT_DTYPES
 from ...masks import FlashMask, families
+from ...masks.flashmask import from_runs
 from ...masks.positions import Positions
-from ...masks.value import from_runs
-from ...tensors import FLOAT_DTYPES
 from .. import portable, selfcheck
-from ..contract import Scores
+from ..contract import AttentionParams
 from ..dropout import Dropout
 from . import aclnn, operator, passes
 from .planning import Mode, Plan
@@ -34,12 +34,12 @@ class Kind(NamedTuple):
         return f"Ascend's {call}{f' with {self.term}' if self.term else ''} in {FLOAT_DTYPES[self.dtype]}"
 
 
-def kinds_in(plan: Plan, scores: Scores, dtype: Any) -> Iterator[Kind]:
+def kinds_in(plan: Plan, params: AttentionParams, dtype: Any) -> Iterator[Kind]:
     """Those that running this plan relies on."""
-    alibi = None if scores.alibi_slopes is None else SQRT_ALIBI if scores.alibi_sqrt else LINEAR_ALIBI
+    alibi = None if params.alibi_slopes is None else SQRT_ALIBI if params.alibi_sqrt else LINEAR_ALIBI
     for mode in sorted({call.mode for call in plan.calls}):
-        yield Kind(mode, BIAS if mode is Mode.DENSE and (alibi or scores.bias is not None) else alibi, dtype)
-        if scores.dropout is not None:
+        yield Kind(mode, BIAS if mode is Mode.DENSE and (alibi or params.bias is not None) else alibi, dtype)
+        if params.dropout is not None:
             yield Kind(mode, DROPOUT, dtype)
     if len(plan.calls) > 1:
         yield Kind(None, None, dtype)
@@ -57,21 +57,21 @@ def every_kind() -> Iterator[Kind]:
 
 
 def mismatch(kind: Kind, place: Any) -> str | None:
-    scores = trial_scores(kind, place)
+    params = trial_params(kind, place)
     if kind.term == DROPOUT:
-        return _dropout_mismatch(scores, kind.dtype, place)
-    return selfcheck.mismatch(_PASSES, scores, kind.dtype, place, batch=_BATCH, heads=_HEADS, dim=_DIM)
+        return _dropout_mismatch(params, kind.dtype, place)
+    return selfcheck.mismatch(_PASSES, params, kind.dtype, place, batch=_BATCH, heads=_HEADS, dim=_DIM)
 
 
-def trial_scores(kind: Kind, place: Any) -> Scores:
+def trial_params(kind: Kind, place: Any) -> AttentionParams:
     has_alibi = kind.term in (LINEAR_ALIBI, SQRT_ALIBI)
     mask = _mask(kind.mode, square=has_alibi)
     rows, columns = (np.arange(size) for size in mask.shape[2:])
-    scores = Scores(mask, Positions(rows, columns, rows + 5), _SCALE)
+    params = AttentionParams(mask, Positions(rows, columns, rows + 5), _SCALE)
     if has_alibi or kind.term == BIAS:
         slopes = np.linspace(0.05, 0.6, _BATCH * _HEADS, dtype=np.float32).reshape(_BATCH, _HEADS)
-        return scores._replace(alibi_slopes=paddle.to_tensor(slopes, place=place), alibi_sqrt=kind.term == SQRT_ALIBI)
-    return scores._replace(dropout=Dropout(0.25, 1, 0)) if kind.term == DROPOUT else scores
+        return params._replace(alibi_slopes=paddle.to_tensor(slopes, place=place), alibi_sqrt=kind.term == SQRT_ALIBI)
+    return params._replace(dropout=Dropout(0.25, 1, 0)) if kind.term == DROPOUT else params
 
 
 def _mask(mode: Mode | None, *, square: bool) -> FlashMask:
@@ -99,17 +99,17 @@ def _mask(mode: Mode | None, *, square: bool) -> FlashMask:
     return from_runs([(np.concatenate(starts), np.concatenate(ends))], top + 3, causal=False)
 
 
-def _dropout_mismatch(scores: Scores, dtype: Any, place: Any) -> str | None:
+def _dropout_mismatch(params: AttentionParams, dtype: Any, place: Any) -> str | None:
     """The operator draws its own pattern. With an identity matrix for values, the output shows which."""
-    queries, keys = scores.mask.shape[2:]
+    queries, keys = params.mask.shape[2:]
     shapes = (1, queries, _HEADS, _DIM), (1, keys, _HEADS, _DIM), (1, queries, _HEADS, keys)
     query, key, grad_out = selfcheck.random_tensors(shapes, dtype, place)
     identity = np.eye(keys, dtype=np.float32)[None, :, None].repeat(_HEADS, axis=2)
     value = paddle.to_tensor(identity, place=place).astype(dtype)
     with paddle.no_grad():
-        weights = portable.forward(query, key, value, scores._replace(dropout=None))[0]
-        out, lse = passes.forward(query, key, value, scores)
-        grad_value = passes.backward(query, key, value, out, lse, grad_out, scores).value
+        weights = portable.forward(query, key, value, params._replace(dropout=None))[0]
+        out, lse = passes.forward(query, key, value, params)
+        grad_value = passes.backward(query, key, value, out, lse, grad_out, params).value
     weights, out, grad_out, grad_value = map(selfcheck.to_host, (weights, out, grad_out, grad_value))
     factors = out[weights > 1e-3] / weights[weights > 1e-3]
     kept = factors > 0.5

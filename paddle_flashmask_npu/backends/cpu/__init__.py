@@ -3,8 +3,8 @@
 import paddle
 from paddle import Tensor
 
-from ...tensors import full
-from ..contract import Gradients, Scores
+from ..._core.tensors import full
+from ..contract import AttentionParams, Gradients
 from .launch import backward_pass, forward_pass
 from .library import instruction_set, instruction_sets, thread_count, unavailable
 from .records import mask_record, terms_record
@@ -12,16 +12,16 @@ from .records import mask_record, terms_record
 __all__ = ["backward", "forward", "instruction_set", "instruction_sets", "refusal", "thread_count", "unavailable"]
 
 
-def refusal(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> None:
+def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> None:
     return None
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, scores: Scores, *, partial: bool = False
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, *, float32_out: bool = False
 ) -> tuple[Tensor, Tensor]:
-    bias = _float_bias(scores)
-    records = mask_record(scores.mask), terms_record(scores, query, bias)
-    return forward_pass("flashmask_forward", query, key, value, scores.scale, _pairs(scores), records, partial)
+    bias = _float_bias(params)
+    records = mask_record(params.mask), terms_record(params, query, bias)
+    return forward_pass("flashmask_forward", query, key, value, params.scale, _pairs(params), records, float32_out)
 
 
 def backward(
@@ -31,25 +31,25 @@ def backward(
     out: Tensor,
     lse: Tensor,
     grad_out: Tensor,
-    scores: Scores,
+    params: AttentionParams,
     *,
-    partial: bool = False,
+    float32_out: bool = False,
 ) -> Gradients:
-    bias = _float_bias(scores)
+    bias = _float_bias(params)
     grad_bias = (
-        full(bias.shape, 0, paddle.float32, query.place) if bias is not None and scores.bias_needs_grad else None
+        full(bias.shape, 0, paddle.float32, query.place) if bias is not None and params.bias_needs_grad else None
     )
-    records = mask_record(scores.mask), terms_record(scores, query, bias, grad_bias)
+    records = mask_record(params.mask), terms_record(params, query, bias, grad_bias)
     tensors = query, key, value, out, lse, grad_out
-    return backward_pass("flashmask_backward", *tensors, scores.scale, _pairs(scores), records, partial)._replace(
+    return backward_pass("flashmask_backward", *tensors, params.scale, _pairs(params), records, float32_out)._replace(
         bias=grad_bias
     )
 
 
-def _float_bias(scores: Scores) -> Tensor | None:
-    return None if scores.bias is None else scores.bias.detach().astype("float32").contiguous()
+def _float_bias(params: AttentionParams) -> Tensor | None:
+    return None if params.bias is None else params.bias.detach().astype("float32").contiguous()
 
 
-def _pairs(scores: Scores) -> int:
-    mask = scores.mask
+def _pairs(params: AttentionParams) -> int:
+    mask = params.mask
     return mask.visible_pairs // (mask.shape[0] * mask.shape[1])

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ...tensors import empty
+from ..._core.tensors import empty
 from ..contract import Gradients
 from .library import kernel, thread_count
 from .records import BFLOAT16, CALL, DTYPE_CODES, FLOAT32, GRADIENTS
@@ -26,12 +26,12 @@ def forward_pass(
     scale: float,
     pairs: int,
     records: tuple[bytes | None, ...],
-    partial: bool = False,
+    float32_out: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """``pairs`` estimates the visible pairs of one head, and ``records`` are the function's last arguments."""
     sizes = _sizes(query, value)
     batch, queries, _, heads, _, _, value_dim = sizes
-    out = empty((batch, queries, heads, value_dim), paddle.float32 if partial else query.dtype, _CPU)
+    out = empty((batch, queries, heads, value_dim), paddle.float32 if float32_out else query.dtype, _CPU)
     lse = empty((batch, heads, queries), paddle.float32, _CPU)
     _run(function, sizes, query, key, value, out, lse, scale, pairs, records)
     return out, lse
@@ -48,9 +48,9 @@ def backward_pass(
     scale: float,
     pairs: int,
     records: tuple[bytes | None, ...],
-    partial: bool = False,
+    float32_out: bool = False,
 ) -> Gradients:
-    grads = [empty(x.shape, paddle.float32 if partial else x.dtype, _CPU) for x in (query, key, value)]
+    grads = [empty(x.shape, paddle.float32 if float32_out else x.dtype, _CPU) for x in (query, key, value)]
     fields = [field for x in (grad_out, *grads) for field in (x.data_ptr(), DTYPE_CODES[x.dtype], *x.strides)]
     records = GRADIENTS.pack(*fields), *records
     _run(function, _sizes(query, value), query, key, value, out, lse.contiguous(), scale, 3 * pairs, records)

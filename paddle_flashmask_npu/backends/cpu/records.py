@@ -7,8 +7,8 @@ import paddle
 from paddle import Tensor
 
 from ...masks import FlashMask
-from ..contract import Scores
-from ..selection import Selection
+from ..contract import AttentionParams
+from ..nsa_contract import Selection
 
 TENSOR = "Q5q"
 CALL = Struct(f"7qdqQ{TENSOR * 4}Q")
@@ -28,17 +28,19 @@ def mask_record(mask: FlashMask) -> bytes:
     )
 
 
-def terms_record(scores: Scores, query: Tensor, bias: Tensor | None, grad_bias: Tensor | None = None) -> bytes | None:
+def terms_record(
+    params: AttentionParams, query: Tensor, bias: Tensor | None, grad_bias: Tensor | None = None
+) -> bytes | None:
     """None for a call with no score term and no dropout. The bias and its gradient are contiguous float32."""
-    slopes, blocks, dropout, at = scores.alibi_slopes, scores.block_mask, scores.dropout, scores.positions
-    if scores.softcap is None and bias is None and slopes is None and blocks is None and dropout is None:
+    slopes, blocks, dropout, at = params.alibi_slopes, params.block_mask, params.dropout, params.positions
+    if params.softcap is None and bias is None and slopes is None and blocks is None and dropout is None:
         return None
-    fields = [_address(at.rows), _address(at.columns), _address(at.diagonal), scores.softcap or 0]
+    fields = [_address(at.rows), _address(at.columns), _address(at.diagonal), params.softcap or 0]
     if bias is None:
         fields += [0] * 6
     else:
         fields += [bias.data_ptr(), 0 if grad_bias is None else grad_bias.data_ptr(), *_broadcast_strides(bias.shape)]
-    fields += [0] * 3 if slopes is None else [slopes.data_ptr(), _broadcast_strides(slopes.shape)[0], scores.alibi_sqrt]
+    fields += [0] * 3 if slopes is None else [slopes.data_ptr(), _broadcast_strides(slopes.shape)[0], params.alibi_sqrt]
     if blocks is None:
         fields += [0, 0, 0, 0, 1]
     else:
@@ -47,7 +49,7 @@ def terms_record(scores: Scores, query: Tensor, bias: Tensor | None, grad_bias: 
         batch_stride = blocks.strides[0] if len(blocks) > 1 else 0
         fields += [_address(blocks), batch_stride, *blocks.strides[1:3], query.shape[2] // blocks.shape[1]]
     fields += [0] * 4 if dropout is None else [dropout.probability, dropout.threshold, *dropout.keys]
-    return _TERMS.pack(*fields, scores.first_head)
+    return _TERMS.pack(*fields, params.first_head)
 
 
 def selection_record(selection: Selection) -> bytes:

@@ -2,7 +2,7 @@
 
 from paddle import Tensor
 
-from ..contract import Scores
+from ..contract import AttentionParams
 from .passes import backward, forward
 
 __all__ = ["backward", "forward", "refusal", "unavailable"]
@@ -12,5 +12,5 @@ def unavailable() -> None:
     return None
 
 
-def refusal(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> None:
+def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> None:
     return None

@@ -8,8 +8,8 @@ import paddle
 from einops import rearrange
 from paddle import Tensor
 
-from ...tensors import full, without_autocast
-from ..contract import Gradients, Scores
+from ..._core.tensors import full, without_autocast
+from ..contract import AttentionParams, Gradients
 from ..merge import LOWEST, softmax_weight
 from .tiling import Tile, Tiling
 
@@ -25,30 +25,36 @@ class _Keys(NamedTuple):
 
 @without_autocast
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, scores: Scores, *, partial: bool = False
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, *, float32_out: bool = False
 ) -> tuple[Tensor, Tensor]:
-    tiling, outs, lses = Tiling(query, scores), [], []
+    tiling, outs, lses = Tiling(query, params), [], []
     for b, batch in enumerate(tiling.batches):
         keys_of = _key_pieces(key[batch], value[batch], tiling, query.shape[2])
         strips = [
-            _forward_strip(_piece(query[batch, rows]), value.shape[3], keys_of, tiling, scores, b, r)
+            _forward_strip(_piece(query[batch, rows]), value.shape[3], keys_of, tiling, params, b, r)
             for r, rows in enumerate(tiling.rows)
         ]
-        outs.append(_whole([out for out, _ in strips], "float32" if partial else query.dtype))
+        outs.append(_whole([out for out, _ in strips], "float32" if float32_out else query.dtype))
         lses.append(paddle.concat([lse for _, lse in strips], axis=2))
     return paddle.concat(outs), paddle.concat(lses)
 
 
 def _forward_strip(
-    query: Tensor, value_dim: int, keys_of: Callable[[int], _Keys], tiling: Tiling, scores: Scores, b: int, r: int
+    query: Tensor,
+    value_dim: int,
+    keys_of: Callable[[int], _Keys],
+    tiling: Tiling,
+    params: AttentionParams,
+    b: int,
+    r: int,
 ) -> tuple[Tensor, Tensor]:
     """Online softmax over one row of tiles."""
-    rows, query = list(query.shape[:3]), query * scores.scale
+    rows, query = list(query.shape[:3]), query * params.scale
     highest, total = (full([*rows, 1], start, paddle.float32, query.place) for start in (LOWEST, 0))
     out = full([*rows, value_dim], 0, paddle.float32, query.place)
     for column, tile in tiling.strip(b, r):
         keys = keys_of(column)
-        logits = _where(tiling.visible(tile), _logits(query, keys, tiling, scores, tile)[0], _HIDDEN)
+        logits = _where(tiling.visible(tile), _logits(query, keys, tiling, params, tile)[0], _HIDDEN)
         previous, highest = highest, paddle.maximum(highest, logits.max(axis=-1, keepdim=True))
         weights, fade = softmax_weight(logits - highest), softmax_weight(previous - highest)
         total = total * fade + weights.sum(axis=-1, keepdim=True)
@@ -64,12 +70,12 @@ def backward(
     out: Tensor,
     lse: Tensor,
     grad_out: Tensor,
-    scores: Scores,
+    params: AttentionParams,
     *,
-    partial: bool = False,
+    float32_out: bool = False,
 ) -> Gradients:
-    tiling, dtype, kv_heads = Tiling(query, scores), "float32" if partial else query.dtype, key.shape[2]
-    grad_bias = _BiasGradient(scores.bias, tiling) if scores.bias_needs_grad else None
+    tiling, dtype, kv_heads = Tiling(query, params), "float32" if float32_out else query.dtype, key.shape[2]
+    grad_bias = _BiasGradient(params.bias, tiling) if params.bias_needs_grad else None
     results = []
     for b, batch in enumerate(tiling.batches):
         keys_of = _key_pieces(key[batch], value[batch], tiling, query.shape[2])
@@ -78,20 +84,20 @@ def backward(
             for tensor, spans in ((query, tiling.rows), (key, tiling.columns), (value, tiling.columns))
         )
         for r, rows in enumerate(tiling.rows):
-            q, q_poison = _finite(_piece(query[batch, rows]) * scores.scale)
+            q, q_poison = _finite(_piece(query[batch, rows]) * params.scale)
             d_out, d_out_poison = _finite(_piece(grad_out[batch, rows]))
             expected = (d_out * _piece(out[batch, rows])).sum(axis=-1, keepdim=True)
             row_lse = lse[batch, :, rows].unsqueeze(-1).clip(min=LOWEST) + q_poison + d_out_poison
             for column, tile in tiling.strip(b, r):
                 keys, visible, factors = keys_of(column), tiling.visible(tile), tiling.dropout_factors(tile)
-                logits, cap_slope = _logits(q, keys, tiling, scores, tile)
+                logits, cap_slope = _logits(q, keys, tiling, params, tile)
                 weights = _where(visible, softmax_weight(logits - row_lse), 0)
                 d_weights = _times(_per_head(d_out, keys.value, transpose=True), factors)
                 d_logits = _where(visible, weights * (d_weights - expected), 0)
                 if grad_bias is not None:
                     grad_bias.add(d_logits, b, r, column)
                 d_logits = _times(d_logits, cap_slope)
-                grad_q[r] = grad_q[r] + _per_head(d_logits, keys.key) * scores.scale
+                grad_q[r] = grad_q[r] + _per_head(d_logits, keys.key) * params.scale
                 grad_k[column] = grad_k[column] + _per_key_head(d_logits, q, kv_heads)
                 grad_v[column] = grad_v[column] + _per_key_head(_times(weights, factors), d_out, kv_heads)
         results.append([_whole(pieces, dtype) for pieces in (grad_q, grad_k, grad_v)])
@@ -125,12 +131,14 @@ class _BiasGradient:
         return paddle.concat([paddle.concat([paddle.concat(row, 3) for row in rows], 2) for rows in self._sums])
 
 
-def _logits(query: Tensor, keys: _Keys, tiling: Tiling, scores: Scores, tile: Tile) -> tuple[Tensor, Tensor | None]:
+def _logits(
+    query: Tensor, keys: _Keys, tiling: Tiling, params: AttentionParams, tile: Tile
+) -> tuple[Tensor, Tensor | None]:
     """A tile's scores for queries that are already scaled, and the derivative of the soft cap if there is one."""
     logits, cap_slope = _per_head(query, keys.key, transpose=True), None
-    if scores.softcap is not None:
-        squashed = paddle.tanh(logits / scores.softcap)
-        logits, cap_slope = squashed * scores.softcap, 1 - squashed * squashed
+    if params.softcap is not None:
+        squashed = paddle.tanh(logits / params.softcap)
+        logits, cap_slope = squashed * params.softcap, 1 - squashed * squashed
     return tiling.with_added_terms(logits + keys.poison, tile), cap_slope
 
 

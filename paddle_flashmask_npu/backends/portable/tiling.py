@@ -8,10 +8,10 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from ..._core.tensors import on_device
 from ...masks import FlashMask
 from ...masks.tiles import BLOCK, live_tiles
-from ...tensors import on_device
-from ..contract import Scores
+from ..contract import AttentionParams
 
 TILE_CELLS = 2**20
 """The most scores that a tile holds over its batch rows and heads, unless it is already the smallest."""
@@ -33,14 +33,14 @@ def cut(tensor: Tensor, *spans: slice | None) -> Tensor:
 class Tiling:
     """Batch rows that share a mask are worked on together, as one of the ``batches``."""
 
-    def __init__(self, query: Tensor, scores: Scores) -> None:
-        mask, positions, place = scores.mask, scores.positions, query.place
+    def __init__(self, query: Tensor, params: AttentionParams) -> None:
+        mask, positions, place = params.mask, params.positions, query.place
         batch, _, heads, _ = query.shape
         together = batch if mask.shape[0] == 1 else 1
         side = next((side for side in TILE_SIDES if together * heads * side**2 <= TILE_CELLS), TILE_SIDES[-1])
         self.batches, self.rows = spans(batch, together), spans(mask.num_queries, side)
         self.columns = spans(mask.num_keys, side)
-        self._scores = scores
+        self._params = params
         self._live = mask.derived(("portable tiles", side), lambda: _live_columns(mask, side))
 
         def upload(array: Any, dtype: str) -> Tensor:
@@ -57,27 +57,27 @@ class Tiling:
             ("portable", str(place)),
             lambda: [upload(array, "int64") for array in (positions.rows, positions.columns, positions.diagonal)],
         )
-        if scores.dropout is not None:
+        if params.dropout is not None:
             self._global_batch, self._global_heads = mask.derived(
-                ("portable dropout", str(place), batch, heads, scores.first_head),
-                lambda: [upload(np.arange(batch), "int64"), upload(np.arange(heads) + scores.first_head, "int64")],
+                ("portable dropout", str(place), batch, heads, params.first_head),
+                lambda: [upload(np.arange(batch), "int64"), upload(np.arange(heads) + params.first_head, "int64")],
             )
-        if scores.block_mask is not None:
-            self._blocks = on_device(_each_head(scores.block_mask, heads).astype(np.int32), place)
+        if params.block_mask is not None:
+            self._blocks = on_device(_each_head(params.block_mask, heads).astype(np.int32), place)
 
     def strip(self, batch: int, row: int) -> Iterator[tuple[int, Tile]]:
         """The live tiles of ``self.batches[batch]`` and ``self.rows[row]``, each with its number in ``columns``."""
         for column, whole in self._live.get((batch, row), {}).items():
             tile = Tile(self.batches[batch], self.rows[row], self.columns[column], whole)
-            if self._scores.block_mask is None:
+            if self._params.block_mask is None:
                 yield column, tile
                 continue
-            blocks = self._blocks_of(tile, self._scores.block_mask)
+            blocks = self._blocks_of(tile, self._params.block_mask)
             if blocks.any():
                 yield column, tile._replace(whole=whole and bool(blocks.all()))
 
     def _blocks_of(self, tile: Tile, block_mask: np.ndarray) -> np.ndarray:
-        positions = self._scores.positions
+        positions = self._params.positions
         rows, columns = (np.unique(at // BLOCK) for at in (positions.rows[tile.rows], positions.columns[tile.columns]))
         return block_mask[tile.batch if len(block_mask) > 1 else slice(None)][:, :, rows[:, None], columns]
 
@@ -91,26 +91,26 @@ class Tiling:
         for run in range(starts.shape[2]):
             inside = (starts[:, :, run : run + 1] <= rows) & (rows < ends[:, :, run : run + 1])
             visible = inside if visible is None else visible | inside
-        if self._scores.block_mask is not None:
+        if self._params.block_mask is not None:
             blocks = paddle.gather(cut(self._blocks, tile.batch), self._global_rows[tile.rows] // BLOCK, axis=2)
             visible = visible & (paddle.gather(blocks, self._global_columns[tile.columns] // BLOCK, axis=3) > 0)
         return visible
 
     def with_added_terms(self, logits: Tensor, tile: Tile) -> Tensor:
         """Add the bias and ALiBi to float32 ``[batch, heads, rows, columns]``."""
-        bias, slopes = self._scores.bias, self._scores.alibi_slopes
+        bias, slopes = self._params.bias, self._params.alibi_slopes
         if bias is not None:
             logits = logits + cut(bias, tile.batch, None, tile.rows, tile.columns).astype("float32")
         if slopes is not None:
             offsets = self._diagonal[tile.rows].unsqueeze(-1) - self._global_columns[tile.columns]
             distance = offsets.astype("float32").abs()
-            distance = distance.sqrt() if self._scores.alibi_sqrt else distance
+            distance = distance.sqrt() if self._params.alibi_sqrt else distance
             logits = logits - cut(slopes, tile.batch).unsqueeze([2, 3]) * distance
         return logits
 
     def dropout_factors(self, tile: Tile) -> Tensor | None:
         """float32 ``[batch, heads, rows, columns]``: 0 where dropped, and ``1 / (1 - probability)`` elsewhere."""
-        dropout = self._scores.dropout
+        dropout = self._params.dropout
         if dropout is None:
             return None
         kept = dropout.kept(

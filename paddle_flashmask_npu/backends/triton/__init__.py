@@ -1,6 +1,6 @@
 """Tile-skipping Triton kernels for NVIDIA GPUs.
 
-Only `adapter` imports Paddle, and it loads on first use. So the kernels, their tables and their launcher serve
+Only `backend` imports Paddle, and it loads on first use. So the kernels, their tables and their launcher serve
 any framework that can give an address, strides and a stream.
 """
 
@@ -25,5 +25,5 @@ def unavailable() -> str | None:
 
 def __getattr__(name: str) -> Any:
     if name in ("refusal", "forward", "backward"):
-        return getattr(import_module(".adapter", __name__), name)
+        return getattr(import_module(".backend", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,11 +7,11 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from ..._core.tensors import FLOAT_DTYPES
+from ...masks.flashmask import from_runs
 from ...masks.positions import Positions, whole_positions
 from ...masks.tiles import BLOCK
-from ...masks.value import from_runs
-from ...tensors import FLOAT_DTYPES
-from ..contract import Scores
+from ..contract import AttentionParams
 from ..dropout import Dropout
 
 _QUERIES, _KEYS = 200, 140
@@ -28,24 +28,24 @@ class Kind(NamedTuple):
     softcap: bool
     alibi: str | None
     dropout: bool
-    partial: bool
+    float32_out: bool
 
 
-def kind_of(query: Tensor, value: Tensor, scores: Scores, partial: bool) -> Kind:
+def kind_of(query: Tensor, value: Tensor, params: AttentionParams, float32_out: bool) -> Kind:
     return Kind(
         FLOAT_DTYPES[query.dtype],
         query.shape[3],
         value.shape[3],
-        scores.mask.starts.shape[2],
-        scores.block_mask is not None and scores.positions is not whole_positions(scores.mask),
-        scores.softcap is not None,
-        None if scores.alibi_slopes is None else "sqrt" if scores.alibi_sqrt else "linear",
-        scores.dropout is not None,
-        partial,
+        params.mask.starts.shape[2],
+        params.block_mask is not None and params.positions is not whole_positions(params.mask),
+        params.softcap is not None,
+        None if params.alibi_slopes is None else "sqrt" if params.alibi_sqrt else "linear",
+        params.dropout is not None,
+        float32_out,
     )
 
 
-def example(kind: Kind, place: Any) -> Scores:
+def example(kind: Kind, place: Any) -> AttentionParams:
     """For 4 query heads. At every tile size it has whole, masked and ragged tiles, and its last rows see nothing."""
     first_rows = (np.arange(_KEYS) - 128).clip(0) * 10
     cuts = [0, 150, 170][: kind.runs]
@@ -54,7 +54,7 @@ def example(kind: Kind, place: Any) -> Scores:
     blocks = np.ones((1, 1, rows[-1] // BLOCK + 1, columns[-1] // BLOCK + 1), bool)
     blocks[..., -1, -1] = False
     slopes = np.array([[0.01, 0.02, 0.04, 0.08]], np.float32)
-    return Scores(
+    return AttentionParams(
         from_runs(runs, _QUERIES, causal=False),
         Positions(rows, columns, rows),
         kind.dim**-0.5,

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ...masks import FlashMask
+from ...masks.flashmask import Immutable
 from ...masks.positions import Positions
-from ...masks.value import Immutable
 from . import tables
 from .device import Argument, Array, Device, Launch, pointer, stride
 from .kernels.backward import key_gradients, query_gradient
@@ -36,7 +36,7 @@ class DropoutCodes(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """`contract.Scores`, without Paddle's types and without a bias."""
+    """`contract.AttentionParams`, without Paddle's types and without a bias."""
 
     pattern: tables.Pattern
     scale: float
@@ -48,11 +48,11 @@ class Terms(NamedTuple):
 
 
 def forward(
-    device: Device, query: Array, key: Array, value: Array, terms: Terms, *, partial: bool = False
+    device: Device, query: Array, key: Array, value: Array, terms: Terms, *, float32_out: bool = False
 ) -> tuple[Array, Array]:
     """The output and the LSE."""
     batch, queries, heads, _ = query.shape
-    out = device.empty((batch, queries, heads, value.shape[3]), "float32" if partial else query.dtype)
+    out = device.empty((batch, queries, heads, value.shape[3]), "float32" if float32_out else query.dtype)
     lse = device.empty((batch, heads, queries), "float32")
     call = _Call(device, terms, query, key, value, out=out, lse=lse)
     call.start(attend, call.sizes.forward)
@@ -69,11 +69,13 @@ def backward(
     grad_out: Array,
     terms: Terms,
     *,
-    partial: bool = False,
+    float32_out: bool = False,
 ) -> tuple[Array, Array, Array]:
     """The gradients of the query, the key and the value."""
     batch, queries, heads, _ = query.shape
-    d_query, d_key, d_value = (device.empty(x.shape, "float32" if partial else x.dtype) for x in (query, key, value))
+    d_query, d_key, d_value = (
+        device.empty(x.shape, "float32" if float32_out else x.dtype) for x in (query, key, value)
+    )
     row_terms = device.empty((batch * heads, 2, _whole_tiles(queries)), "float32")
     grads = {"grad_out": grad_out, "grad_query": d_query, "grad_key": d_key, "grad_value": d_value}
     call = _Call(device, terms, query, key, value, out=out, lse=lse, row_terms=row_terms, **grads)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._core.arrays import Ints, concat_ranges, sum_intervals
 from ...masks import FlashMask
-from ...masks.runs import Ints, ranges
-from ...masks.tiles import live_stretches, summed
+from ...masks.tiles import live_stretches
 
 
 class Grid(NamedTuple):
@@ -48,10 +48,10 @@ def spans_of_mask(grid: Grid, mask: FlashMask) -> tuple[Ints, Ints]:
     starts = np.concatenate([origins + top, origins + rows + first_masked])
     ends = np.concatenate([origins + first_masked, origins + rows + bottom])
     if by_keys:
-        return summed((starts, ends, 1))[:2]
+        return sum_intervals((starts, ends, 1))[:2]
 
     # A row's span starts or ends wherever a column differs from the one before.
-    starts, ends, changes = summed((starts, ends, 1), (starts + 2 * rows, ends + 2 * rows, -1))
-    plane, column, masked, row = np.unravel_index(ranges(starts, ends - starts), by_columns)
+    starts, ends, changes = sum_intervals((starts, ends, 1), (starts + 2 * rows, ends + 2 * rows, -1))
+    plane, column, masked, row = np.unravel_index(concat_ranges(starts, ends - starts), by_columns)
     line, starting = np.ravel_multi_index((plane, row, masked, column), grid.shape), changes.repeat(ends - starts) > 0
     return np.sort(line[starting]), np.sort(line[~starting])

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._core.arrays import Ints
 from ...masks import FlashMask
 from ...masks.positions import Positions
-from ...masks.runs import Ints
 from ...masks.tiles import BLOCK, live_tiles
 from .spans import Grid, spans_of_mask, spans_of_tiles
 from .tile_sizes import MAX_SIDE
@@ -21,7 +21,7 @@ SECTION_TOKENS = 2**16
 
 
 class Pattern(NamedTuple):
-    """Who sees whom, as in `contract.Scores`."""
+    """Who sees whom, as in `contract.AttentionParams`."""
 
     mask: FlashMask
     positions: Positions

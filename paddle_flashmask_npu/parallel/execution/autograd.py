@@ -6,10 +6,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ...attention.sinks import learns_row_bias, sink_gradient, with_sink
-from ...backends.contract import Scores
-from ...gradients import guarded, save_tensors, saved_tensors
-from ...tensors import empty, full, without_autocast
+from ..._core.pylayer_guards import guarded, save_tensors, saved_tensors
+from ..._core.tensors import empty, full, without_autocast
+from ..._dispatch.sinks import learns_row_bias, sink_gradient, with_sink
+from ...backends.contract import AttentionParams
 from ..selection import cast
 from ..transport import Transport
 from .courier import deliveries
@@ -33,20 +33,20 @@ class Call:
         transport: Transport,
         route: Itinerary,
         ulysses: Ulysses,
-        scores: Scores,
+        params: AttentionParams,
         backend: str | None,
         *,
         kv_cache: str | None,
         wants_lse: bool,
     ) -> None:
-        self.transport, self.route, self.ulysses, self.scores, self.backend = transport, route, ulysses, scores, backend
+        self.transport, self.route, self.ulysses, self.params, self.backend = transport, route, ulysses, params, backend
         self.cached, self.wants_lse = KV_CACHES[kv_cache], wants_lse
         self.lse: Tensor | None = None
 
     def run(self, query: Tensor, key: Tensor, value: Tensor, sink: Tensor | None, *, record: bool) -> Tensor:
         """This rank's output. Its LSE, if wanted, is left in ``lse``."""
         if record:
-            extras = (tensor for tensor in (self.scores.bias, sink) if tensor is not None)
+            extras = (tensor for tensor in (self.params.bias, sink) if tensor is not None)
             return _Attention.apply(self, query, key, value, *extras)
         self.cached = KV_CACHES[None]
         with paddle.no_grad():
@@ -71,7 +71,7 @@ class Call:
             if self.wants_lse:
                 self.lse = self._own_lse(lse)
         # A sink's gradient would sum the rounding errors of every row.
-        unrounded = sink is not None or self.scores.keeps_float32_output
+        unrounded = sink is not None or self.params.keeps_float32_output
         return own_out, [team_query, out if unrounded else rounded, lse], kept
 
     @without_autocast
@@ -84,17 +84,17 @@ class Call:
             wait = ulysses.queries_to_heads(cast(grad_out, query.dtype))
             feeds = list(map(self._second_feed, kept, self.cached))
             grad_out = wait()
-            given_out = out if self.scores.keeps_float32_output else cast(out, query.dtype)
+            given_out = out if self.params.keeps_float32_output else cast(out, query.dtype)
             grad_query, *grad_kv = executor.backward(query, given_out, lse, grad_out, *feeds)
             waits = [ulysses.queries_to_tokens(cast(grad_query, query.dtype))]
             waits += [ulysses.key_gradient_to_tokens(gradient, query.dtype) for gradient in grad_kv]
             grads = [wait() for wait in waits]
         terms, has_work = executor.terms, 0 not in out.shape
         own_sink = terms.heads.take(sink, 0) if sink is not None and has_work else None
-        if learns_row_bias(self.scores) and has_work:
+        if learns_row_bias(self.params) and has_work:
             terms.set_row_bias_gradient(own_sink, out, lse, grad_out)
         if bias is not None:
-            grads.append(terms.bias_gradient(bias) if self.scores.bias_needs_grad else None)
+            grads.append(terms.bias_gradient(bias) if self.params.bias_needs_grad else None)
         if own_sink is not None:
             grads.append(terms.heads.spread(sink_gradient(own_sink, out, lse, grad_out), 0).astype(own_sink.dtype))
         elif sink is not None:
@@ -102,7 +102,7 @@ class Call:
         return grads
 
     def _executor(self) -> Executor:
-        terms = Terms(self.scores, self.route.rows, self.ulysses.share)
+        terms = Terms(self.params, self.route.rows, self.ulysses.share)
         return Executor(self.transport, self.route, terms, self.backend)
 
     def _first_feed(self, own: Tensor, team: Tensor, cached: bool, kept: Kept) -> Iterator[Tensor | None]:
@@ -137,7 +137,7 @@ class _Attention(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, call: Call, query: Tensor, key: Tensor, value: Tensor, *extras: Tensor) -> Tensor:
         """``extras`` are the bias, if there is one, then the sink, if there is one."""
-        bias = None if call.scores.bias is None else extras[0]
+        bias = None if call.params.bias is None else extras[0]
         sink = extras[-1] if len(extras) > (bias is not None) else None
         out, team, kept = call.forward(query, key, value, sink)
         groups = [team, *kept, [bias, sink]]

@@ -10,9 +10,9 @@ import paddle
 from paddle import Tensor
 
 from ... import backends
-from ...backends.contract import Backend, Gradients, Scores
+from ..._core.tensors import device_type, full
+from ...backends.contract import AttentionParams, Backend, Gradients
 from ...backends.merge import merge
-from ...tensors import device_type, full
 from ..selection import add_at, narrow, put_at
 from ..transport import Transport
 from .courier import GradientCourier
@@ -35,8 +35,8 @@ class Executor(NamedTuple):
         for block, key, value in self._blocks(query, keys, values):
             if block is None:
                 continue
-            rows, scores = narrow(query, 1, block.rows), self.terms.of(block)
-            part = self._backend(rows, key, value, scores).forward(rows, key, value, scores, partial=True)
+            rows, params = narrow(query, 1, block.rows), self.terms.of(block)
+            part = self._backend(rows, key, value, params).forward(rows, key, value, params, float32_out=True)
             if out is None or lse is None:
                 out, lse = part
             else:
@@ -54,12 +54,12 @@ class Executor(NamedTuple):
         """The float32 gradients of the team's own queries, keys and values."""
 
         def gradients(block: Block, key: Tensor, value: Tensor) -> Gradients:
-            rows, scores = narrow(query, 1, block.rows), self.terms.of(block)
+            rows, params = narrow(query, 1, block.rows), self.terms.of(block)
             row_out, row_lse, row_grad = (
                 narrow(x, axis, block.rows).contiguous() for x, axis in ((out, 1), (lse, 2), (grad_out, 1))
             )
-            backend = self._backend(rows, key, value, scores)
-            grads = backend.backward(rows, key, value, row_out, row_lse, row_grad, scores, partial=True)
+            backend = self._backend(rows, key, value, params)
+            grads = backend.backward(rows, key, value, row_out, row_lse, row_grad, params, float32_out=True)
             self.terms.add_bias_gradient(block, grads.bias)
             return grads
 
@@ -86,5 +86,5 @@ class Executor(NamedTuple):
         for block, key, value in zip(blocks, keys, values, strict=True):
             yield None if 0 in query.shape else block, key, value
 
-    def _backend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Backend:
-        return backends.choose(self.backend, device_type(query), query, key, value, scores)
+    def _backend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Backend:
+        return backends.choose(self.backend, device_type(query), query, key, value, params)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...masks.runs import Ints
+from ..._core.arrays import Ints
 from ..planning.placements import split_sizes
 
 

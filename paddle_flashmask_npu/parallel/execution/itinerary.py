@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._core.arrays import Ints
 from ...masks import FlashMask
 from ...masks.positions import Positions
-from ...masks.runs import Ints
 from ..planning.plan import Plan
 from ..planning.schedules import Hop, Step
 from ..selection import Selection

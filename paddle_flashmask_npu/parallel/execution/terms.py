@@ -4,9 +4,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ...attention.sinks import learns_row_bias, row_bias_gradient
-from ...backends.contract import Scores
-from ...tensors import full
+from ..._core.tensors import full
+from ..._dispatch.sinks import learns_row_bias, row_bias_gradient
+from ...backends.contract import AttentionParams
 from ..selection import Selection, add_at, cast, narrow
 from .heads import HeadShare
 from .itinerary import Block
@@ -15,7 +15,7 @@ from .itinerary import Block
 class Terms:
     """The score terms of a team's ``rows`` and a member's heads, for one pass. It also sums the bias's gradient."""
 
-    def __init__(self, whole: Scores, rows: Selection, share: HeadShare) -> None:
+    def __init__(self, whole: AttentionParams, rows: Selection, share: HeadShare) -> None:
         self._share = share
         self.heads = Selection(np.arange(share.query.start, share.query.stop), share.total)
         self._bias_cuts = [] if whole.bias is None else _cuts(whole.bias, {1: self.heads, 2: rows})
@@ -31,7 +31,7 @@ class Terms:
         if learns_row_bias(whole):
             self._own = self._own._replace(bias_needs_grad=False)
 
-    def of(self, block: Block) -> Scores:
+    def of(self, block: Block) -> AttentionParams:
         mask, bias = block.mask, self._own.bias
         if mask.shape[1] > 1 and len(self.heads) < self._share.total:
             entries = tuple(self._share.entries(mask.shape[1]).tolist())

@@ -7,7 +7,7 @@ so that document goes to as few teams as possible. The light end is short docume
 
 import numpy as np
 
-from ...masks.runs import Ints
+from ..._core.arrays import Ints
 from .spans import Spans, run_bounds
 
 SLACK = 0.01

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ...checks import integer, integer_list
+from ..._core.arrays import Ints, concat_ranges
+from ..._core.checks import check_int, integer_list
 from ...masks import FlashMask
-from ...masks.runs import Ints, ranges
 from .balance import balanced_teams
 from .workload import document_bounds, row_work
 
@@ -18,10 +18,10 @@ def split_sizes(length: Any, parts: int) -> Any:
 
     Given a list of lengths, it returns one such list for each.
     """
-    parts = integer("parts", parts, minimum=1, maximum=2 * MAX_RANKS)
+    parts = check_int("parts", parts, minimum=1, maximum=2 * MAX_RANKS)
     if isinstance(length, (list, tuple)) or len(getattr(length, "shape", ())):
         return [split_sizes(each, parts) for each in integer_list("length", length, maximum=2**63 - 1).tolist()]
-    size, extra = divmod(integer("length", length), parts)
+    size, extra = divmod(check_int("length", length), parts)
     return [size + 1] * extra + [size] * (parts - extra)
 
 
@@ -63,5 +63,5 @@ def _zigzag(lengths: Ints, world_size: int) -> Ints:
     edges = np.stack([0 * turn, wrapped, turn, stop, 0 * turn + chunks], axis=1)
     chunk_sizes = (size[:, None] + [1, 0, 1, 0]).ravel()
     run_sizes = np.diff(edges).ravel() * chunk_sizes
-    chunk = edges[:, :-1].ravel().repeat(run_sizes) + ranges(0, run_sizes) // chunk_sizes.repeat(run_sizes)
+    chunk = edges[:, :-1].ravel().repeat(run_sizes) + concat_ranges(0, run_sizes) // chunk_sizes.repeat(run_sizes)
     return np.minimum(chunk, chunks - 1 - chunk).astype(np.int32)

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ...checks import integer
+from ..._core.arrays import Ints
+from ..._core.checks import check_int
 from ...masks import FlashMask
+from ...masks.flashmask import Immutable
 from ...masks.positions import Positions, whole_positions
-from ...masks.runs import Ints
-from ...masks.value import Immutable
 from . import schedules
-from .pictures import plot
 from .placements import PLACEMENTS
+from .plotting import plot
 from .strategy import Strategy, checked_strategy
 from .workload import Needs, needed_keys, row_work
 
@@ -61,7 +61,7 @@ class Plan(Immutable):
 
     def positions(self, rank: int) -> Ints:
         """The rank's global token positions: int64, ascending."""
-        return np.flatnonzero(self._ranks == integer("rank", rank, maximum=self.world_size - 1))
+        return np.flatnonzero(self._ranks == check_int("rank", rank, maximum=self.world_size - 1))
 
     @cached_property
     def load(self) -> float:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...masks.runs import Ints, ranges
+from ..._core.arrays import Ints, concat_ranges
 
 
 class Spans(NamedTuple):
@@ -19,7 +19,7 @@ class Spans(NamedTuple):
 
     def positions(self) -> Ints:
         """int64 ``[size]``, span after span."""
-        return ranges(self.starts, self.ends - self.starts)
+        return concat_ranges(self.starts, self.ends - self.starts)
 
 
 class Keys(NamedTuple):

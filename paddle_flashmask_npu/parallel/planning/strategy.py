@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ...checks import flag, integer, one_of
+from ..._core.checks import check_bool, check_choice, check_int
 from .placements import MAX_RANKS, PLACEMENTS
 
 DEFAULT_PLACEMENTS = {"adaptive": "adaptive", "ring": "zigzag", "allgather": "zigzag", "ulysses": "contiguous"}
@@ -25,9 +25,9 @@ class Strategy(NamedTuple):
 def checked_strategy(
     world_size: Any, algorithm: Any, placement: Any, ulysses_degree: Any, inner_ring_size: Any, gather_kv: Any
 ) -> Strategy:
-    world_size = integer("world_size", world_size, minimum=1, maximum=MAX_RANKS)
-    algorithm = one_of("algorithm", algorithm, tuple(DEFAULT_PLACEMENTS))
-    placement = one_of("placement", placement, (None, *PLACEMENTS)) or DEFAULT_PLACEMENTS[algorithm]
+    world_size = check_int("world_size", world_size, minimum=1, maximum=MAX_RANKS)
+    algorithm = check_choice("algorithm", algorithm, tuple(DEFAULT_PLACEMENTS))
+    placement = check_choice("placement", placement, (None, *PLACEMENTS)) or DEFAULT_PLACEMENTS[algorithm]
     degree = _divisor("ulysses_degree", ulysses_degree, world_size, "the number of ranks")
     if degree > 1 and (algorithm == "allgather" or (algorithm == "ulysses" and degree < world_size)):
         raise ValueError(f"ulysses_degree={degree} goes with algorithm 'ring' or 'adaptive', got {algorithm!r}")
@@ -38,13 +38,13 @@ def checked_strategy(
     teams = world_size // degree
     inner = teams if inner_ring_size is None else inner_ring_size
     inner = _divisor("inner_ring_size", inner, teams, "the ring's size (ranks / ulysses_degree)")
-    if flag("gather_kv", gather_kv) and algorithm != "ulysses":
+    if check_bool("gather_kv", gather_kv) and algorithm != "ulysses":
         raise ValueError(f"gather_kv=True goes with algorithm 'ulysses', got {algorithm!r}")
     return Strategy(world_size, algorithm, placement, degree, inner, bool(gather_kv))
 
 
 def _divisor(name: str, value: Any, total: int, what: str) -> int:
-    value = integer(name, value, minimum=1)
+    value = check_int(name, value, minimum=1)
     if total % value:
         raise ValueError(f"{name} must divide {what}, {total}, got {value}")
     return value

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._core.arrays import Ints
 from ...masks import FlashMask
-from ...masks.runs import Ints
 from .spans import Keys, Spans, run_bounds
 
 

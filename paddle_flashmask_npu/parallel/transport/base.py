@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from paddle import Tensor
 
-from ...masks.runs import Ints
-from ...tensors import empty
+from ..._core.arrays import Ints
+from ..._core.tensors import empty
 from ..selection import add, place_of, resized
 
 T = TypeVar("T")

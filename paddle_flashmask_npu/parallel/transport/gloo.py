@@ -18,8 +18,8 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from ...masks.runs import Ints
-from ...tensors import empty
+from ..._core.arrays import Ints
+from ..._core.tensors import empty
 from .base import TURNS_PER_SHIFT, Message, Transport, Wait, turn
 
 HEARTBEAT_SECONDS = 5.0

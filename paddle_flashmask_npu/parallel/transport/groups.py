@@ -9,8 +9,8 @@ from paddle.base import core
 from paddle.distributed import collective, fleet
 from paddle.distributed.communication.group import Group, _add_new_group
 
-from ...checks import integer, integer_array
-from ...masks.runs import Ints
+from ..._core.arrays import Ints
+from ..._core.checks import check_int, integer_array
 
 
 def checked_group(group: Any) -> Any:
@@ -78,7 +78,7 @@ def mesh_rank_lists(mesh: Any, axes: Any) -> Ints:
 
 def _axis(axis: Any, names: list[str], count: int) -> int:
     if not isinstance(axis, str):
-        return integer("axes", axis, minimum=-count, maximum=count - 1) % count
+        return check_int("axes", axis, minimum=-count, maximum=count - 1) % count
     if axis not in names:
         raise ValueError(f"axes must be numbers below {count}, or a ProcessMesh's names {names}, got {axis!r}")
     return names.index(axis)

@@ -8,8 +8,8 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from ...masks.runs import Ints
-from ...tensors import empty
+from ..._core.arrays import Ints
+from ..._core.tensors import empty
 from ..selection import join, narrow, place_of, resized, split, zeros
 from .base import TURNS_PER_SHIFT, Message, Transport, Wait
 

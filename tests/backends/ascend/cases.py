@@ -4,9 +4,9 @@ import numpy as np
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.backends.ascend.planning.limits import Limits
+from paddle_flashmask_npu.masks.flashmask import MAX_TOKENS
 from paddle_flashmask_npu.masks.gallery import FAMILIES, example
 from paddle_flashmask_npu.masks.positions import whole_positions
-from paddle_flashmask_npu.masks.value import MAX_TOKENS
 from paddle_flashmask_npu.masks.varlen import varlen_mask
 
 

@@ -15,7 +15,7 @@ from paddle_flashmask_npu.backends.ascend import aclnn, passes, totals, trials
 from paddle_flashmask_npu.backends.ascend.planning import Mode, plans
 from paddle_flashmask_npu.masks.gallery import FAMILIES, example
 
-from ... import fake_ascend
+from ...doubles import fake_ascend
 from ...harness import check_attention, normal, random_inputs, to_numpy
 
 pytestmark = [fake_ascend.needed, pytest.mark.usefixtures("npu")]
@@ -167,8 +167,8 @@ def test_a_dropout_that_doesnt_repeat_is_caught(monkeypatch):
 def test_each_trial_makes_the_call_that_it_is_named_for():
     query = paddle.empty([2, 1, 4, 64])
     for kind in trials.every_kind():
-        scores = trials.trial_scores(kind, query.place)
-        assert kind in trials.kinds_in(passes.plan_of(query, scores), scores, kind.dtype)
+        params = trials.trial_params(kind, query.place)
+        assert kind in trials.kinds_in(passes.plan_of(query, params), params, kind.dtype)
 
 
 def test_the_whole_set_reports_failures_without_raising():
@@ -227,7 +227,8 @@ def test_launches_follow_the_current_stream_device_and_thread():
 
 ON_ANOTHER_RELEASE = """
 import numpy as np, paddle_flashmask_npu as fm
-from tests import fake_ascend, harness
+from tests import harness
+from tests.doubles import fake_ascend
 mask = fm.masks.prefix_lm_document([3, 4] * 20, [2] * 40)
 inputs = harness.random_inputs(np.random.default_rng(0), 140, value_dim=8, dtype="bfloat16")
 with fake_ascend.watch() as seen:

@@ -8,7 +8,7 @@ import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.backends import ascend
 from paddle_flashmask_npu.backends.ascend import passes, totals
 from paddle_flashmask_npu.backends.ascend.planning import plans
-from paddle_flashmask_npu.backends.contract import Scores
+from paddle_flashmask_npu.backends.contract import AttentionParams
 from paddle_flashmask_npu.backends.dropout import Dropout
 from paddle_flashmask_npu.masks.gallery import FAMILIES, example
 from paddle_flashmask_npu.masks.positions import Positions, whole_positions
@@ -64,51 +64,51 @@ def test_every_kind_of_call_passes_its_check():
     assert len(results) >= 42 and {name: problem for name, problem in results.items() if problem} == {}
 
 
-def expectation(inputs, grad_out, scores, factors=1.0):
+def expectation(inputs, grad_out, params, factors=1.0):
     """The reference's results for a backend's arguments."""
-    positions, heads = scores.positions, inputs[0].shape[2]
-    visible = scores.mask.to_dense().repeat(heads // scores.mask.shape[1], axis=1)
-    if scores.block_mask is not None:
-        blocks = scores.block_mask[:, :, positions.rows[:, None] // 128, positions.columns // 128]
+    positions, heads = params.positions, inputs[0].shape[2]
+    visible = params.mask.to_dense().repeat(heads // params.mask.shape[1], axis=1)
+    if params.block_mask is not None:
+        blocks = params.block_mask[:, :, positions.rows[:, None] // 128, positions.columns // 128]
         visible = visible & blocks.repeat(heads // blocks.shape[1], axis=1)
     return reference.attention(
         *map(to_numpy, inputs),
         visible,
         to_numpy(grad_out),
-        scale=scores.scale,
-        bias=None if scores.bias is None else to_numpy(scores.bias),
-        slopes=None if scores.alibi_slopes is None else to_numpy(scores.alibi_slopes),
-        alibi_mode="sqrt" if scores.alibi_sqrt else "linear",
+        scale=params.scale,
+        bias=None if params.bias is None else to_numpy(params.bias),
+        slopes=None if params.alibi_slopes is None else to_numpy(params.alibi_slopes),
+        alibi_mode="sqrt" if params.alibi_sqrt else "linear",
         distance=np.abs(positions.diagonal[:, None] - positions.columns),
         factors=factors,
     )
 
 
-def check_backend(inputs, scores, dtype, *, partial=False, factors=1.0):
+def check_backend(inputs, params, dtype, *, float32_out=False, factors=1.0):
     """Without the checks at first use, which a test's small limits would cut into a great many calls."""
     with paddle.no_grad():
-        out, lse = passes.forward(*inputs, scores, partial=partial)
+        out, lse = passes.forward(*inputs, params, float32_out=float32_out)
         grad_out = normal(np.random.default_rng(1), out.shape, dtype, grad=False)
-        grads = passes.backward(*inputs, out.astype(dtype), lse, grad_out, scores, partial=partial)
-    assert {x.dtype for x in (out, *grads[:3])} == {paddle.float32 if partial else inputs[0].dtype}
-    expected = expectation(inputs, grad_out, scores, factors)
+        grads = passes.backward(*inputs, out.astype(dtype), lse, grad_out, params, float32_out=float32_out)
+    assert {x.dtype for x in (out, *grads[:3])} == {paddle.float32 if float32_out else inputs[0].dtype}
+    expected = expectation(inputs, grad_out, params, factors)
     reference.assert_close(to_numpy(out), expected.out, dtype, "the output")
     reference.assert_close(to_numpy(lse), expected.lse, dtype, "the LSE")
     for name in ("query", "key", "value"):
         reference.assert_close(to_numpy(getattr(grads, name)), expected.grads[name], dtype, f"the gradient of {name}")
 
 
-def drawn_factors(inputs, scores):
+def drawn_factors(inputs, params):
     """The operator's dropout pattern, [batch, heads, queries, keys], read off an output that shows each weight."""
     query, key, _ = inputs
     batch, keys, kv_heads, _ = key.shape
     identity = paddle.to_tensor(np.tile(np.eye(keys, dtype=np.float32)[:, None], (batch, 1, kv_heads, 1)))
     # Terms that are 0 take the same calls, and leave no weight too small to see.
-    zeroed = {name: getattr(scores, name) for name in ("bias", "alibi_slopes")}
-    flat = scores._replace(**{name: paddle.zeros_like(x) for name, x in zeroed.items() if x is not None})
+    zeroed = {name: getattr(params, name) for name in ("bias", "alibi_slopes")}
+    flat = params._replace(**{name: paddle.zeros_like(x) for name, x in zeroed.items() if x is not None})
     with paddle.no_grad():
         weights, _ = passes.forward(paddle.zeros_like(query), key, identity.astype(key.dtype), flat)
-    return (to_numpy(weights).swapaxes(1, 2) > 0) / (1 - scores.dropout.probability)
+    return (to_numpy(weights).swapaxes(1, 2) > 0) / (1 - params.dropout.probability)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -117,19 +117,19 @@ def test_dropout_repeats_in_backward(family, dtype, monkeypatch):
     monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(call_cost=500, tile=16, dropout_cells=2 * 80**2))
     mask = example(family, LENGTHS)
     inputs = random_inputs(np.random.default_rng(0), sum(LENGTHS), kv_heads=1, dtype=dtype)
-    scores = Scores(mask, whole_positions(mask), 0.25, dropout=Dropout(0.3, 7, 0))
-    factors = drawn_factors(inputs, scores)
+    params = AttentionParams(mask, whole_positions(mask), 0.25, dropout=Dropout(0.3, 7, 0))
+    factors = drawn_factors(inputs, params)
     assert abs((factors > 0).sum() / (2 * mask.visible_pairs) - 0.7) < 0.04
-    check_backend(inputs, scores, dtype, factors=factors)
+    check_backend(inputs, params, dtype, factors=factors)
 
 
 def test_dropout_differs_between_calls_heads_ranks_and_seeds(monkeypatch):
     monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(dropout_cells=2 * 32**2))
     mask, inputs = fm.masks.document([32, 32]), random_inputs(np.random.default_rng(0), 64)
-    scores, later = Scores(mask, whole_positions(mask), 1.0, dropout=Dropout(0.5, 7, 0)), np.arange(64, 128)
-    factors = drawn_factors(inputs, scores)
+    params, later = AttentionParams(mask, whole_positions(mask), 1.0, dropout=Dropout(0.5, 7, 0)), np.arange(64, 128)
+    factors = drawn_factors(inputs, params)
     assert (factors[..., :32, :32] != factors[..., 32:, 32:]).any()
-    np.testing.assert_array_equal(factors, drawn_factors(inputs, scores))
+    np.testing.assert_array_equal(factors, drawn_factors(inputs, params))
     for change in (
         {"first_head": 2},
         {"positions": Positions(later, later - 64, later)},
@@ -137,45 +137,45 @@ def test_dropout_differs_between_calls_heads_ranks_and_seeds(monkeypatch):
         {"dropout": Dropout(0.5, 8, 0)},
         {"dropout": Dropout(0.5, 7, 1)},
     ):
-        assert (drawn_factors(inputs, scores._replace(**change)) != factors).any()
+        assert (drawn_factors(inputs, params._replace(**change)) != factors).any()
 
 
-def random_scores(rng, batch, heads, kv_heads, dtype):
+def random_params(rng, batch, heads, kv_heads, dtype):
     mask, positions = cases.random_case(rng, batch, rng.choice([kv_heads, heads]))
 
     def some(*sizes):
         return [size if rng.random() < 0.6 else 1 for size in sizes]
 
-    scores = Scores(mask, positions, rng.choice([0.3, -0.2]), alibi_sqrt=rng.random() < 0.3)
+    params = AttentionParams(mask, positions, rng.choice([0.3, -0.2]), alibi_sqrt=rng.random() < 0.3)
     if rng.random() < 0.5:
         slopes = rng.uniform(-0.02, 0.3, (*some(batch), heads)).astype(np.float32)
-        scores = scores._replace(alibi_slopes=paddle.to_tensor(slopes))
+        params = params._replace(alibi_slopes=paddle.to_tensor(slopes))
     if rng.random() < 0.15:
         shape = some(batch, heads, *mask.shape[2:])
-        scores = scores._replace(bias=normal(rng, shape, rng.choice(["float32", dtype]).item(), grad=False))
+        params = params._replace(bias=normal(rng, shape, rng.choice(["float32", dtype]).item(), grad=False))
     if rng.random() < 0.15:
         spread = Positions(positions.rows * 9, positions.columns * 9, positions.diagonal)  # Over several blocks.
         blocks = rng.random((*some(batch, rng.choice([kv_heads, heads])), 8, 8)) < 0.7
-        scores = scores._replace(positions=spread, block_mask=blocks)
-    return scores._replace(dropout=Dropout(0.2, 3, 0)) if rng.random() < 0.2 else scores
+        params = params._replace(positions=spread, block_mask=blocks)
+    return params._replace(dropout=Dropout(0.2, 3, 0)) if rng.random() < 0.2 else params
 
 
 @pytest.mark.parametrize("seed", range(45))
 def test_random_masks_positions_terms_and_limits(seed, monkeypatch):
     rng, dtype = np.random.default_rng(seed), DTYPES[seed % 3]
     batch, kv_heads, group = rng.integers(1, 3, 3).tolist()
-    scores = random_scores(rng, batch, kv_heads * group, kv_heads, dtype)
+    params = random_params(rng, batch, kv_heads * group, kv_heads, dtype)
     sizes = {"batch": batch, "heads": kv_heads * group, "kv_heads": kv_heads, "value_dim": int(rng.choice([5, 16, 24]))}
-    inputs = random_inputs(rng, *scores.mask.shape[2:], **sizes, dtype=dtype)
+    inputs = random_inputs(rng, *params.mask.shape[2:], **sizes, dtype=dtype)
     for _ in range(20):  # Limits that make dozens of calls would show nothing more, slowly.
         monkeypatch.setattr(plans, "LIMITS", cases.small_limits(rng))
-        if len(passes.plan_of(inputs[0], scores).calls) <= 8:
+        if len(passes.plan_of(inputs[0], params).calls) <= 8:
             break
     if seed % 4:
         monkeypatch.setattr(totals, "SHORTEST_BAND", 1)
         monkeypatch.setattr(totals, "CALLS_PER_BAND", 1)
-    factors = drawn_factors(inputs, scores) if scores.dropout else 1.0
-    check_backend(inputs, scores, dtype, partial=seed % 2 == 0, factors=factors)
+    factors = drawn_factors(inputs, params) if params.dropout else 1.0
+    check_backend(inputs, params, dtype, float32_out=seed % 2 == 0, factors=factors)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -183,7 +183,7 @@ def test_random_masks_positions_terms_and_limits(seed, monkeypatch):
 def test_backward_takes_the_lse_of_a_larger_attention(family, dtype, free_calls):
     rng, mask, tokens = np.random.default_rng(0), example(family, LENGTHS), sum(LENGTHS)
     query, key, value = inputs = random_inputs(rng, tokens, heads=4, kv_heads=2, dtype=dtype)
-    whole = Scores(mask, whole_positions(mask), 0.25, alibi_slopes=paddle.to_tensor(SLOPES[None]))
+    whole = AttentionParams(mask, whole_positions(mask), 0.25, alibi_slopes=paddle.to_tensor(SLOPES[None]))
     grad_out, chunks = normal(rng, query.shape, dtype, grad=False), np.arange(tokens).reshape(4, -1)
     expected, grad_query = expectation(inputs, grad_out, whole), 0
     with paddle.no_grad():
@@ -191,7 +191,7 @@ def test_backward_takes_the_lse_of_a_larger_attention(family, dtype, free_calls)
         for columns in (chunks[[3, 0]].ravel(), chunks[[1, 2]].ravel()):
             part = whole._replace(mask=mask.slice(None, columns), positions=whole.positions.take(slice(None), columns))
             own = (paddle.gather(x, paddle.to_tensor(columns), axis=1) for x in (key, value))
-            grads = ascend.backward(query, *own, out, lse, grad_out, part, partial=True)
+            grads = ascend.backward(query, *own, out, lse, grad_out, part, float32_out=True)
             grad_query += to_numpy(grads.query)
             reference.assert_close(to_numpy(grads.key), expected.grads["key"][:, columns], dtype)
             reference.assert_close(to_numpy(grads.value), expected.grads["value"][:, columns], dtype)
@@ -202,8 +202,10 @@ def test_backward_takes_the_lse_of_a_larger_attention(family, dtype, free_calls)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_alibi_on_rows_whose_nearest_key_is_thousands_away(dtype, keys):
     mask, rows = fm.masks.full(keys, num_queries=40), np.arange(40) + 8000
-    scores = Scores(mask, Positions(rows, np.arange(keys), rows), 0.25, alibi_slopes=paddle.to_tensor(SLOPES[None]))
-    check_backend(random_inputs(np.random.default_rng(0), 40, keys, heads=4, dtype=dtype), scores, dtype)
+    params = AttentionParams(
+        mask, Positions(rows, np.arange(keys), rows), 0.25, alibi_slopes=paddle.to_tensor(SLOPES[None])
+    )
+    check_backend(random_inputs(np.random.default_rng(0), 40, keys, heads=4, dtype=dtype), params, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

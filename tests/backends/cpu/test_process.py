@@ -74,11 +74,11 @@ def test_ctrl_c_stops_a_call_that_would_take_hours(direction):
     # The timer's thread runs only because the kernel has released the GIL.
     x = paddle.zeros([1, 2**21, 1, 4])
     mask = fm.masks.full(2**21)
-    scores = backends.contract.Scores(mask, fm.masks.positions.whole_positions(mask), 1.0)
+    params = backends.contract.AttentionParams(mask, fm.masks.positions.whole_positions(mask), 1.0)
     extra = () if direction == "forward" else (x, paddle.zeros([1, 1, 2**21]), x)
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-        getattr(cpu, direction)(x, x, x, *extra, scores)
+        getattr(cpu, direction)(x, x, x, *extra, params)
 
 
 def test_a_call_that_could_be_interrupted_and_is_not(monkeypatch):

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 from paddle_flashmask_npu import backends
-from paddle_flashmask_npu.tensors import full
+from paddle_flashmask_npu._core.tensors import full
 
 # tools/check-triton sets TRITON_INTERPRET, so that under it a missing Triton fails.
 if find_spec("triton") is None and "TRITON_INTERPRET" not in os.environ:
@@ -16,7 +16,7 @@ if find_spec("triton") is None and "TRITON_INTERPRET" not in os.environ:
 @pytest.fixture
 def gpu(device, monkeypatch):
     """The stand-in that the backend launches on, or None on a real GPU. The check at first use is off."""
-    from paddle_flashmask_npu.backends.triton import adapter
+    from paddle_flashmask_npu.backends.triton import backend as adapter
 
     monkeypatch.setattr(adapter, "_check_at_first_use", lambda *call: None)
     if device == "gpu":

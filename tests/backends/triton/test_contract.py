@@ -8,10 +8,11 @@ import pytest
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.backends import triton as backend
-from paddle_flashmask_npu.backends.contract import Scores
+from paddle_flashmask_npu.backends.contract import AttentionParams
 from paddle_flashmask_npu.backends.dropout import Dropout
 from paddle_flashmask_npu.backends.merge import merge
-from paddle_flashmask_npu.backends.triton import adapter, passes
+from paddle_flashmask_npu.backends.triton import backend as adapter
+from paddle_flashmask_npu.backends.triton import passes
 from paddle_flashmask_npu.backends.triton.device import Array
 from paddle_flashmask_npu.backends.triton.tables import Pattern
 from paddle_flashmask_npu.masks.positions import Positions, whole_positions
@@ -51,7 +52,7 @@ def test_shares_of_a_larger_attention_add_up():
     calls = [
         (
             (query, take(key, part), take(value, part)),
-            Scores(
+            AttentionParams(
                 mask.slice(rows, columns[part]),
                 whole_positions(mask).take(rows, columns[part]),
                 0.25,
@@ -62,12 +63,12 @@ def test_shares_of_a_larger_attention_add_up():
         for part in parts
     ]
     with paddle.no_grad():
-        first, second = (backend.forward(*inputs, scores, partial=True) for inputs, scores in calls)
+        first, second = (backend.forward(*inputs, params, float32_out=True) for inputs, params in calls)
         out, lse = merge(*first, *second)
         lse_view = lse.transpose([0, 2, 1]).contiguous().transpose([0, 2, 1])
         shares = [
-            backend.backward(*inputs, out.astype("float16"), lse_view, grad_out, scores, partial=True)
-            for inputs, scores in calls
+            backend.backward(*inputs, out.astype("float16"), lse_view, grad_out, params, float32_out=True)
+            for inputs, params in calls
         ]
     assert {tensor.dtype for tensor in (*first, *shares[0][:3])} == {paddle.float32}
     reference.assert_close(to_numpy(out), expected.out, "float16")
@@ -82,18 +83,18 @@ def test_alibi_and_dropout_are_exact_at_the_last_positions_of_the_longest_sequen
     rng, dropout = np.random.default_rng(0), Dropout(0.5, 1, 0)
     inputs, at = random_inputs(rng, 30, heads=1, dtype="float16"), np.arange(2**24 - 30, 2**24)
     slopes = paddle.ones([1, 1])
-    scores = Scores(fm.masks.full(30), Positions(at, at, at), 0.25, alibi_slopes=slopes, dropout=dropout)
+    params = AttentionParams(fm.masks.full(30), Positions(at, at, at), 0.25, alibi_slopes=slopes, dropout=dropout)
     factors = reference.dropout_factors(*dropout, 1, 1, at, at)
     expected = reference.attention(*map(to_numpy, inputs), np.ones((30, 30), bool), slopes=[1], factors=factors)
-    reference.assert_close(to_numpy(backend.forward(*inputs, scores)[0]), expected.out, "float16")
+    reference.assert_close(to_numpy(backend.forward(*inputs, params)[0]), expected.out, "float16")
 
 
 def test_mask_heads_need_not_nest_with_key_heads():
     rng = np.random.default_rng(0)
     indices = rng.integers(0, 20, (1, 3, 20, 2))
     mask, inputs = fm.FlashMask(indices, causal=True), random_inputs(rng, 20, heads=6, kv_heads=2, dtype="float16")
-    scores, grad_out = Scores(mask, whole_positions(mask), 0.25), normal(rng, (1, 20, 6, 16), "float16")
-    grads = backend.backward(*inputs, *backend.forward(*inputs, scores), grad_out, scores)
+    params, grad_out = AttentionParams(mask, whole_positions(mask), 0.25), normal(rng, (1, 20, 6, 16), "float16")
+    grads = backend.backward(*inputs, *backend.forward(*inputs, params), grad_out, params)
     visible = reference.dense_from_indices(indices, True, 20)
     expected = reference.attention(*map(to_numpy, inputs), visible, to_numpy(grad_out))
     for name, grad in expected.grads.items():

@@ -3,8 +3,9 @@ import pytest
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.backends import selfcheck
-from paddle_flashmask_npu.backends.triton import adapter, first_use
-from paddle_flashmask_npu.backends.triton.adapter import _check_at_first_use
+from paddle_flashmask_npu.backends.triton import backend as adapter
+from paddle_flashmask_npu.backends.triton import first_use
+from paddle_flashmask_npu.backends.triton.backend import _check_at_first_use
 
 from ...harness import random_inputs
 

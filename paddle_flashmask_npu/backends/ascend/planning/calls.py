@@ -5,8 +5,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from ....masks.runs import Ints
-from ....masks.value import Immutable
+from ...._core.arrays import Ints
+from ....masks.flashmask import Immutable
 from .pieces import Pieces
 
 TRIANGLE_SHAPE = (2048, 2048)

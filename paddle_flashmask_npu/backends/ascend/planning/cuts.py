@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ....masks.runs import Ints, ranges
+from ...._core.arrays import Ints, concat_ranges
 from .limits import BIAS_COST, Limits
 from .pieces import Pieces, joined, without_prefixes
 
@@ -94,4 +94,4 @@ def _between_gaps(gaps: Ints, first: Ints, last: Ints) -> tuple[Ints, Ints, Ints
 
 def _numbered(counts: Ints) -> tuple[Ints, Ints]:
     """For ``counts[n]`` parts of each piece ``n``: each part's piece, and its number within that piece."""
-    return np.arange(len(counts)).repeat(counts), ranges(0, counts)
+    return np.arange(len(counts)).repeat(counts), concat_ranges(0, counts)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ....masks.runs import Ints
+from ...._core.arrays import Ints
 from .calls import DenseCall
 
 MOST_TILES = 4096

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ....masks.runs import Ints
+from ...._core.arrays import Ints
 from .calls import Mode, PackedCall
 from .limits import Limits
 from .pieces import Pieces

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ....masks.runs import Ints
+from ...._core.arrays import Ints
 
 
 @dataclass(frozen=True)

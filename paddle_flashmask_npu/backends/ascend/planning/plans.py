@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...._core.arrays import Ints
+from ....masks.flashmask import FlashMask, Immutable
 from ....masks.positions import Positions
-from ....masks.runs import Ints
 from ....masks.tiles import BLOCK
-from ....masks.value import FlashMask, Immutable
 from . import cuts, dense, packed
 from .calls import PREFIX_SHAPE, TRIANGLE_SHAPE, Call, DenseCall, Mode, PackedCall
 from .limits import BIAS_COST, MASK_COST, Limits

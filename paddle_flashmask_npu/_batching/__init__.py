@@ -1,0 +1,1 @@
+"""Documents, samples and bin packing, behind the padding, packing and collator modules. NumPy only."""

@@ -1,1 +1,0 @@
-"""What padding, packing and the collator are built from. Nothing here is public."""

@@ -1,0 +1,1 @@
+"""Stand-ins for hardware and libraries that the tests cannot have."""
