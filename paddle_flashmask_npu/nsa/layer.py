@@ -137,7 +137,9 @@ class NativeSparseAttention(nn.Layer):
     ) -> Tensor:
         bounds = layout.bounds, layout.bounds
         ranges = key_ranges(*bounds, query.shape[0], causal=True, align="top_left")
-        selection = Selection(blocks, self._sizes.block_size, *ranges, self.head_dim**-0.5, *bounds, filled=True)
+        selection = Selection(
+            blocks, self._sizes.block_size, *ranges, self.head_dim**-0.5, *bounds, all_slots_used=True
+        )
         inputs = _batched(dtype, query, rotate(key, layout.positions, self._theta), value)
         return attend_selected(*inputs, selection, self._backend)[0].squeeze(0)
 

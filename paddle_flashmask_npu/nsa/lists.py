@@ -59,7 +59,7 @@ def check_blocks(lists: Ints, query_bounds: Ints, key_bounds: Ints, block_size: 
 
 
 def are_filled(lists: Ints, first_key: Ints, key_limit: Ints, block_size: int) -> bool:
-    """`Selection.filled`, for lists that passed `check_blocks`."""
+    """`Selection.all_slots_used`, for lists that passed `check_blocks`."""
     visible = -((first_key - key_limit) // block_size)[:, None]
     used = ((lists >= 0) & (lists < visible[:, :, None])).sum(axis=2)
     return bool(lists.shape[2] and (used == np.minimum(visible, lists.shape[2])).all())

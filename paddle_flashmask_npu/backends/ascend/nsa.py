@@ -2,7 +2,7 @@
 
 The operator has no unused slots, and its causal backward pass doesn't mask by position as its forward pass does. A row
 that can see all its slots' worth of keys must list no block after its own, and any earlier row is taken to list
-0, 1, 2 and so on, whatever it lists. Only filled lists (see `Selection.filled`) can be put in that form.
+0, 1, 2 and so on, whatever it lists. Only filled lists (see `Selection.all_slots_used`) can be put in that form.
 """
 
 from collections.abc import Iterator
@@ -43,7 +43,9 @@ def refusal(query: Tensor, key: Tensor, value: Tensor, selection: Selection) -> 
         "sequences of at most 128K tokens": np.append(call.heights, call.widths).max(initial=0) <= 2**17,
         "at most 2M tokens, with their padding": max(call.rows, call.widths.sum()) <= 2**21,
         "a diagonal from the top left that stays within the keys, or else whole blocks of keys": call.mode is not None,
-        "lists with no slot to spare while a visible block is left out, and validate=True to see it": selection.filled,
+        "lists with no slot to spare while a visible block is left out, and validate=True to see it": (
+            selection.all_slots_used
+        ),
     }
     return next((f"Ascend's NSA operator needs {need}" for need, met in needs.items() if not met), None)
 
@@ -67,7 +69,7 @@ class _Call:
 
     def __init__(self, selection: Selection, place: Any) -> None:
         self.selection, self.place = selection, place
-        self.size, self.count = selection.block_size, selection.blocks.shape[2]
+        self.size, self.count = selection.block_size, selection.block_indices.shape[2]
         self.rows, live = int(selection.query_bounds[-1]), np.diff(selection.query_bounds) > 0
         self.heights, self._lengths = np.diff(selection.query_bounds)[live], np.diff(selection.key_bounds)[live]
         self.widths = np.maximum(-(-self._lengths // self.size), self.count) * self.size
@@ -126,7 +128,7 @@ class _Call:
         )
 
     def _blocks(self) -> Tensor:
-        blocks = self.selection.blocks[: self.rows]
+        blocks = self.selection.block_indices[: self.rows]
         takes_all = on_device(self._seen[:, None, None] <= self.size * self.count, self.place).expand(blocks.shape)
         in_order = on_device(np.arange(self.count, dtype=np.int32), self.place).expand(blocks.shape)
         return paddle.where(takes_all, in_order, blocks)
@@ -172,7 +174,7 @@ def _mismatch(causal: bool, count: int, size: int, dtype: Any, place: Any) -> st
     first, limit = key_ranges(query_bounds, key_bounds, queries, causal, "top_left")
     lists = (limit - first - 1)[:, None, None] // size - np.arange(count)
     blocks = paddle.to_tensor(lists.clip(-1).repeat(2, axis=1).astype(np.int32), place=place)
-    selection = Selection(blocks, size, first, limit, 0.1, query_bounds, key_bounds, filled=True)
+    selection = Selection(blocks, size, first, limit, 0.1, query_bounds, key_bounds, all_slots_used=True)
     shapes = (queries, 4, DIM), (keys, 2, DIM), (keys, 2, VALUE_DIM), (queries, 4, VALUE_DIM)
     query, key, value, grad_out = selfcheck.random_tensors([(1, *shape) for shape in shapes], dtype, place)
     with paddle.no_grad():

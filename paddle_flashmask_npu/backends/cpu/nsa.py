@@ -25,5 +25,5 @@ def backward(
 
 
 def _pairs(selection: Selection) -> int:
-    queries, _, count = selection.blocks.shape
+    queries, _, count = selection.block_indices.shape
     return int(queries * min(count * selection.block_size, selection.key_bounds[-1]))

@@ -53,7 +53,7 @@ def terms_record(
 
 
 def selection_record(selection: Selection) -> bytes:
-    first_key, key_limit, blocks = selection.first_key, selection.key_limit, selection.blocks
+    first_key, key_limit, blocks = selection.first_key, selection.key_limit, selection.block_indices
     return _SELECTION.pack(
         blocks.data_ptr(), _address(first_key), _address(key_limit), blocks.shape[2], selection.block_size
     )

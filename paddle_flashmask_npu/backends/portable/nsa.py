@@ -78,9 +78,9 @@ class _Steps:
         pairs = max(STEP_CELLS // kv_heads, keys * widest) // max(widest, group)
         width = max(min(selection.block_size, int((selection.key_limit - selection.first_key).max())), 1)
         self._offset_spans = spans(width, pairs)
-        self._slot_spans = spans(selection.blocks.shape[2], pairs // width)
-        self.rows = spans(queries, pairs // max(width * selection.blocks.shape[2], min(widest, group)))
-        self._blocks = selection.blocks
+        self._slot_spans = spans(selection.block_indices.shape[2], pairs // width)
+        self.rows = spans(queries, pairs // max(width * selection.block_indices.shape[2], min(widest, group)))
+        self._blocks = selection.block_indices
 
         def table(values: Any) -> Tensor:
             return on_device(np.array(values, np.int64), query.place)
