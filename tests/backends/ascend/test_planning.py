@@ -89,7 +89,7 @@ def check_limits(call, limits, terms, heads):
         assert call.cells * heads <= limits.dropout_cells * (2 if terms.alibi else 1)
 
 
-@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 500), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 800), marks=pytest.mark.slow)], ids=str)
 def test_calls_cover_each_visible_pair_once_and_no_hidden_pair(seeds, monkeypatch):
     modes = set()
     for seed in seeds:

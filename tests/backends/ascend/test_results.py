@@ -160,7 +160,7 @@ def random_params(rng, batch, heads, kv_heads, dtype):
     return params._replace(dropout=Dropout(0.2, 3, 0)) if rng.random() < 0.2 else params
 
 
-@pytest.mark.parametrize("seed", range(45))
+@pytest.mark.parametrize("seed", range(90))
 def test_random_masks_positions_terms_and_limits(seed, monkeypatch):
     rng, dtype = np.random.default_rng(seed), DTYPES[seed % 3]
     batch, kv_heads, group = rng.integers(1, 3, 3).tolist()
