@@ -1,32 +1,23 @@
 """`FlashMask`: who may see whom, as an immutable value on the host."""
 
-import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from .._core.arrays import Ints
+from .._core.cache import LruCache
 from .._core.checks import MAX_TOKENS, check_bool, check_int, integer_list
-from . import dense, encoding
-from .intervals import diagonal_rows, each_run, hidden_runs, normal_form
+from . import dense, encoding, windows
+from .immutable import Immutable
+from .intervals import each_run, hidden_runs, normal_form
+from .ragged import RunList, list_runs, stack_runs
+from .windows import Window, window_sides
 
-T = TypeVar("T")
-Window = int | tuple[int | None, int | None]
-
-
-class Immutable:
-    """A value that never changes, and so can keep what is computed from it."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError(f"a {type(self).__name__} is immutable, so {name} can't be set; make a new one")
-
-    def derived(self, key: Hashable, build: Callable[[], T]) -> T:
-        """For backends: the result of ``build()``, made once for each ``key`` and kept while this value lives."""
-        made = self.__dict__.setdefault("_derived", {})
-        return made[key] if key in made else made.setdefault(key, build())
+WINDOWS_KEPT = 16
+"""A mask keeps this many of its windowed masks, as a model asks for the same few in every layer."""
 
 
 class FlashMask(Immutable):
@@ -44,6 +35,8 @@ class FlashMask(Immutable):
         starts, ends: Read-only int32 ``[batch, heads, runs, keys]``. Row ``i`` sees a column when
             ``start <= i < end`` for one of its runs, of which there are at most three.
     """
+
+    __module__ = "paddle_flashmask_npu.masks"  # Pickles then name the public module, and this file may move.
 
     shape: tuple[int, int, int, int]
     starts: Ints
@@ -64,7 +57,7 @@ class FlashMask(Immutable):
         queries = keys if num_queries is None else check_int("num_queries", num_queries, maximum=MAX_TOKENS)
         runs = encoding.decode(indices, causal, queries)
         if window_size is not None:
-            runs = _within_window(runs, window_sides(window_size), queries, keys)
+            runs = windows.cut_to_column_window(runs, window_sides(window_size), queries, keys)
         _fill(self, runs, queries, causal)
 
     @classmethod
@@ -116,20 +109,56 @@ class FlashMask(Immutable):
         """Boolean ``[batch, heads, queries, keys]``, True where visible."""
         return dense.dense_of_runs(self.starts, self.ends, self.num_queries)
 
-    def with_window(self, size: Window | None) -> "FlashMask":
-        """This mask, less what lies outside a window around the bottom-right diagonal.
+    def with_window(self, size: Window | None, *, positions: ArrayLike | None = None) -> "FlashMask":
+        """Return this mask without the pairs that lie outside a sliding window.
 
-        ``size`` is ``(left, right)`` or one number for both, and is inclusive. None leaves a side open.
+        Args:
+            size: ``(left, right)``, or one number for both. A row keeps the keys from ``left`` before its own to
+                ``right`` after it, both included. None leaves a side open, or in place of the pair, both.
+            positions: Integer position ids of the keys, ``[keys]`` or ``[batch, keys]``. The queries have the last
+                ``num_queries`` of them. With these, distances are counted in positions, so that answers which share
+                a prompt each get the window that they would have alone. Without them, distances are counted in
+                columns from the bottom-right diagonal.
+
+        Returns:
+            A mask of the same shape. If only ``positions`` has several batch rows, the mask gets that many.
+
+        Raises:
+            ValueError: If a side is negative, if ``positions`` doesn't fit the mask, or if a column would need more
+                than three runs of rows, as when the window cuts into four answers of one prompt.
+
+        Example:
+            A prompt of two tokens has two answers of one token. Each answer sees the prompt's last token.
+
+            >>> mask = fm.masks.shared_question([[2, 1, 1]]).with_window(1, positions=[0, 1, 2, 2])
+            >>> mask.to_dense()[0, 0].astype(int).tolist()
+            [[1, 0, 0, 0], [1, 1, 0, 0], [0, 1, 1, 0], [0, 1, 0, 1]]
         """
         if size is None:
             return self
-        sides = window_sides(size)
+        if positions is None:
+            sides = window_sides(size)
+            return self._windows.get(sides, lambda: self._with_column_window(sides))
+        sides = window_sides(size, widest=windows.POSITION_RANGE)
+        position_ids = windows.checked_position_ids(positions, self.shape)
+        key = (sides, position_ids.shape, position_ids.tobytes())
+        return self._windows.get(key, lambda: self._with_position_window(sides, position_ids))
 
-        def build() -> FlashMask:
-            runs = _within_window(each_run(self.starts, self.ends), sides, self.num_queries, self.num_keys)
-            return from_runs(runs, self.num_queries, causal=self._prefers_causal or sides[1] == 0)
+    @cached_property
+    def _windows(self) -> LruCache:
+        return LruCache(WINDOWS_KEPT)
 
-        return self.derived(("window", sides), build)
+    def _with_column_window(self, sides: tuple[int, int]) -> "FlashMask":
+        runs = windows.cut_to_column_window(each_run(self.starts, self.ends), sides, self.num_queries, self.num_keys)
+        sees_no_later_key = sides[1] == 0
+        return from_runs(runs, self.num_queries, causal=self._prefers_causal or sees_no_later_key)
+
+    def _with_position_window(self, sides: tuple[int, int], position_ids: Ints) -> "FlashMask":
+        starts, ends = windows.cut_to_position_window(self.starts, self.ends, sides, position_ids, self.num_queries)
+        sees_no_later_position = sides[1] == 0
+        return from_runs(
+            each_run(starts, ends), self.num_queries, causal=self._prefers_causal or sees_no_later_position
+        )
 
     def slice(self, rows: Any = None, columns: Any = None, *, batch: Any = None, heads: Any = None) -> "FlashMask":
         """The mask between some of the rows and some of the columns.
@@ -164,11 +193,35 @@ class FlashMask(Immutable):
         return self.shape == other.shape and same_runs
 
     def __hash__(self) -> int:
-        return self.derived("hash", lambda: hash((self.shape, self.starts.tobytes(), self.ends.tobytes())))
+        return self._hash
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Leaves out what backends derived, which may live on a device.
-        return from_runs, (each_run(self.starts, self.ends), self.num_queries, self._prefers_causal)
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.shape, self.starts.tobytes(), self.ends.tobytes()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the stored form, which is a promise: each column's number of runs, and the runs end to end.
+
+        Columns come in the order of ``[batch, heads, keys]``. What backends derived, which may live on a device, is
+        left out.
+        """
+        batch, heads, _, keys = self.shape
+        runs = list_runs(self.starts, self.ends)
+        run_counts = np.bincount(runs.column, minlength=batch * heads * keys)
+        return {
+            "shape": self.shape,
+            "run_counts": run_counts.astype(np.min_scalar_type(run_counts.max(initial=0))),
+            "starts": runs.start,
+            "ends": runs.end,
+            "prefers_causal": self._prefers_causal,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        batch, heads, queries, keys = state["shape"]
+        columns = np.arange(batch * heads * keys).repeat(state["run_counts"])
+        runs = RunList(column=columns, start=state["starts"], end=state["ends"])
+        starts, ends = stack_runs(runs, (batch, heads, keys))
+        _fill(self, each_run(starts, ends), queries, state["prefers_causal"])
 
     def __repr__(self) -> str:
         return f"FlashMask(shape={list(self.shape)}, visible_pairs={self.visible_pairs})"
@@ -184,30 +237,11 @@ def from_runs(runs: Iterable[tuple[Any, Any]], num_queries: int, causal: bool) -
     return mask
 
 
-def window_sides(size: Any) -> tuple[int, int]:
-    """``(left, right)``. An open side is wider than any sequence."""
-    sides = size if isinstance(size, (tuple, list)) else (size, size)
-    if len(sides) != 2:
-        raise ValueError(f"window_size must be an integer or (left, right), got {size!r}")
-    left, right = (MAX_TOKENS if side is None else check_int("window_size", side, minimum=-math.inf) for side in sides)
-    if min(left, right) < 0:
-        raise ValueError(f"window_size must be at least 0 on each side, or None to leave one open, got {size!r}")
-    return min(left, MAX_TOKENS), min(right, MAX_TOKENS)
-
-
 def _fill(mask: FlashMask, runs: Iterable[tuple[Any, Any]], num_queries: int, causal: bool) -> None:
     starts, ends = (np.ascontiguousarray(bounds) for bounds in normal_form(runs))
     starts.flags.writeable = ends.flags.writeable = False
     shape = (*starts.shape[:2], num_queries, starts.shape[3])
     mask.__dict__.update(starts=starts, ends=ends, shape=shape, _prefers_causal=causal)
-
-
-def _within_window(
-    runs: Iterable[tuple[Any, Any]], sides: tuple[int, int], num_queries: int, num_keys: int
-) -> list[tuple[Any, Any]]:
-    first = diagonal_rows(num_queries, num_keys, -sides[1])
-    last = diagonal_rows(num_queries, num_keys, sides[0] + 1)
-    return [(np.maximum(start, first), np.minimum(end, last)) for start, end in runs]
 
 
 def _positions(name: str, choice: Any, size: int) -> Ints:

@@ -14,6 +14,9 @@ from .._core.arrays import Ints
 
 Run = tuple[Ints, Ints]
 
+MAX_RUNS = 3
+"""The most runs in a column of a mask. The kernels rely on this."""
+
 
 def normal_form(runs: Iterable[tuple[Any, Any]]) -> tuple[Ints, Ints]:
     """Merge touching runs and drop empty ones.

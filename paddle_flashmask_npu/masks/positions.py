@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from .._core.arrays import Ints
-from .flashmask import FlashMask, Immutable
+from .flashmask import FlashMask
+from .immutable import Immutable
 
 
 class Positions(Immutable):

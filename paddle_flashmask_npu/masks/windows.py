@@ -1,0 +1,202 @@
+"""Cutting a mask's runs to a sliding window, whose distances are counted in columns or in position ids."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._core.arrays import Ints
+from .._core.checks import MAX_TOKENS, check_int, integer_array
+from .intervals import MAX_RUNS, Run, diagonal_rows
+from .ragged import RunList, list_runs, merge_touching, stack_runs
+
+Window = int | tuple[int | None, int | None]
+
+POSITION_RANGE = 2**32
+"""Position ids fit in int32, so no two are this far apart."""
+
+_RUNS_AT_ONCE = 2**16
+"""`_PositionWindow` works on at most about this many runs at a time, which bounds its memory."""
+
+
+def window_sides(size: Window | None, widest: int = MAX_TOKENS) -> tuple[int, int]:
+    """Check a window's size and return it as ``(left, right)``. An open side becomes ``widest``, and none is wider."""
+    sides = size if isinstance(size, (tuple, list)) else (size, size)
+    if len(sides) != 2:
+        raise ValueError(f"window_size must be an integer or (left, right), got {size!r}")
+    left, right = (widest if side is None else check_int("window_size", side, minimum=-math.inf) for side in sides)
+    if min(left, right) < 0:
+        raise ValueError(f"window_size must be at least 0 on each side, or None to leave one open, got {size!r}")
+    return min(left, widest), min(right, widest)
+
+
+def cut_to_column_window(runs: Iterable[Run], sides: tuple[int, int], num_queries: int, num_keys: int) -> list[Run]:
+    """Return the runs without the rows that lie outside a ``(left, right)`` window around the diagonal."""
+    left, right = sides
+    window_start = diagonal_rows(num_queries, num_keys, shift=-right)
+    window_end = diagonal_rows(num_queries, num_keys, shift=left + 1)
+    return [(np.maximum(start, window_start), np.minimum(end, window_end)) for start, end in runs]
+
+
+def checked_position_ids(positions: ArrayLike, mask_shape: tuple[int, int, int, int]) -> Ints:
+    """Check the position ids of a mask's keys, and return them as int32 ``[batch or 1, keys]``."""
+    batch, _, queries, keys = mask_shape
+    array = integer_array("positions", positions)
+    if array.ndim not in (1, 2) or array.shape[-1] != keys or 0 in array.shape[:-1]:
+        raise ValueError(
+            f"positions must be [keys] or [batch, keys] with the mask's {keys} keys, got {list(array.shape)}"
+        )
+    array = np.atleast_2d(array)
+    if batch != 1 and len(array) not in (1, batch):
+        raise ValueError(f"positions must have 1 batch row or the mask's {batch}, got {len(array)}")
+    if queries > keys:
+        raise ValueError(
+            f"positions are the keys' and the queries take the last of them, so the mask needs at least as many keys "
+            f"as queries; got {queries} queries and {keys} keys. Slice off the first rows, or leave positions out"
+        )
+    narrow = array.astype(np.int32)
+    if (narrow != array).any():
+        raise ValueError(f"positions must fit in int32, got {array[narrow != array][0]}")
+    return narrow
+
+
+def cut_to_position_window(
+    starts: Ints, ends: Ints, sides: tuple[int, int], position_ids: Ints, num_queries: int
+) -> tuple[Ints, Ints]:
+    """Keep row ``i`` of column ``j`` only if ``position[i] - left <= position[j] <= position[i] + right``.
+
+    Args:
+        starts, ends: The mask's runs, ``[batch or 1, heads, runs, keys]``.
+        sides: ``(left, right)``.
+        position_ids: ``[batch or 1, keys]``. The rows have the last ``num_queries`` of them.
+        num_queries: The mask's rows.
+
+    Returns:
+        The starts and the ends of what is left, ``[batch, heads, runs, keys]``.
+    """
+    batch = max(len(starts), len(position_ids))
+    _, heads, slots, keys = starts.shape
+    starts = np.broadcast_to(starts, (batch, heads, slots, keys))
+    ends = np.broadcast_to(ends, (batch, heads, slots, keys))
+    position_ids = np.broadcast_to(position_ids, (batch, keys)).astype(np.int64)
+
+    # The batch rows lie end to end while the window is cut, as if they were one sequence.
+    first_rows = np.arange(batch).reshape(batch, 1, 1, 1) * num_queries
+    window = _PositionWindow(position_ids, sides, heads, num_queries)
+    runs = window.cut(list_runs(starts + first_rows, ends + first_rows))
+    first_row = runs.column // (heads * keys) * num_queries
+    runs = RunList(column=runs.column, start=runs.start - first_row, end=runs.end - first_row)
+    return stack_runs(runs, (batch, heads, keys))
+
+
+class _PositionWindow:
+    """Cuts runs to the rows whose position lies in their column's window.
+
+    A ramp is a longest sequence of rows whose positions never fall, such as a document or an answer. Within one ramp,
+    the rows in a window are consecutive, and a binary search finds them. A run that crosses several ramps is kept or
+    dropped as it is, if all their positions are inside the window or all lie to one side of it. Otherwise it is halved.
+
+    A prompt of two tokens with two answers, and ``left = 1``::
+
+        row         0  1  2  3  4  5
+        position    0  1  2  3  2  3
+        ramp        0  0  0  0  1  1
+
+    Column 1 has the run [1, 6), and its window holds positions 1 and 2. The run is halved into [1, 4) and [4, 6), and
+    those are cut to [1, 3) and [4, 5).
+    """
+
+    def __init__(self, position_ids: Ints, sides: tuple[int, int], heads: int, num_queries: int) -> None:
+        batch, keys = position_ids.shape
+        self._left, self._right = sides
+        self._shape = (batch, heads, keys)
+        self._column_positions = position_ids.repeat(heads, axis=0).ravel()
+
+        row_positions = position_ids[:, keys - num_queries :].ravel()
+        starts_ramp = np.diff(row_positions, prepend=POSITION_RANGE) < 0
+        self._ramp_of_row = starts_ramp.cumsum() - 1
+        self._ramp_starts = np.flatnonzero(starts_ramp)
+        # Each ramp is lifted above the one before, so that one binary search serves them all.
+        self._lifted_positions = row_positions + self._ramp_of_row * POSITION_RANGE
+        self._lowest = _RangeTable(row_positions[starts_ramp], np.minimum)
+        self._highest = _RangeTable(row_positions[np.roll(starts_ramp, -1)], np.maximum)
+
+    def cut(self, runs: RunList) -> RunList:
+        """Return the parts of the runs that lie in the window. Raise as soon as a column has too many."""
+        while len(runs.column) <= _RUNS_AT_ONCE:
+            runs, undecided = self._trim(runs)
+            if not undecided.any():
+                return self._merged(runs)
+            runs = self._halve(runs, undecided)
+
+        middle = len(runs.column) // 2
+        first_half = self.cut(runs.take(slice(middle)))
+        second_half = self.cut(runs.take(slice(middle, None)))
+        return self._merged(RunList(*map(np.concatenate, zip(first_half, second_half, strict=True))))
+
+    def _trim(self, runs: RunList) -> tuple[RunList, Ints]:
+        """Cut off what is surely outside the window. Return the rest, and which of those runs may hold more of it."""
+        window_low = self._column_positions[runs.column] - self._right
+        window_high = self._column_positions[runs.column] + self._left
+        first_ramp = self._ramp_of_row[runs.start]
+        last_ramp = self._ramp_of_row[runs.end - 1]
+
+        in_one_ramp = first_ramp == last_ramp
+        lift = first_ramp * POSITION_RANGE
+        window_start = self._lifted_positions.searchsorted(window_low + lift, side="left")
+        window_end = self._lifted_positions.searchsorted(window_high + lift, side="right")
+        start = np.where(in_one_ramp, np.maximum(runs.start, window_start), runs.start)
+        end = np.where(in_one_ramp, np.minimum(runs.end, window_end), runs.end)
+
+        lowest = self._lowest.between(first_ramp, last_ramp)
+        highest = self._highest.between(first_ramp, last_ramp)
+        all_inside = (window_low <= lowest) & (highest <= window_high)
+        all_outside = (highest < window_low) | (window_high < lowest)
+        kept = (start < end) & ~all_outside
+        undecided = ~in_one_ramp & ~all_inside
+        return RunList(column=runs.column, start=start, end=end).take(kept), undecided[kept]
+
+    def _halve(self, runs: RunList, chosen: Ints) -> RunList:
+        """Return the runs, with each chosen one cut in two at the start of its middle ramp."""
+        first_ramp = self._ramp_of_row[runs.start[chosen]]
+        last_ramp = self._ramp_of_row[runs.end[chosen] - 1]
+        middle_rows = self._ramp_starts[(first_ramp + last_ramp + 1) // 2]
+        copies = 1 + chosen
+        halved = runs.take(np.arange(len(chosen)).repeat(copies))
+        second_halves = copies.cumsum()[chosen] - 1
+        halved.end[second_halves - 1] = middle_rows
+        halved.start[second_halves] = middle_rows
+        return halved
+
+    def _merged(self, runs: RunList) -> RunList:
+        """Join the runs that touch, and refuse a column that still has more than a mask holds."""
+        runs = merge_touching(runs)
+        crowded = np.flatnonzero(runs.column[MAX_RUNS:] == runs.column[:-MAX_RUNS])
+        if crowded.size:
+            batch, head, column = np.unravel_index(runs.column[crowded[0]], self._shape)
+            raise ValueError(
+                f"a FlashMask holds at most {MAX_RUNS} runs of rows in a column, and with this window counted in "
+                f"positions, column {column} (batch row {batch}, head {head}) needs more. Let at most {MAX_RUNS} "
+                "answers share a prompt, or give each answer its own copy of the prompt"
+            )
+        return runs
+
+
+class _RangeTable:
+    """Gives the minimum or the maximum of any range of an array in constant time. It is known as a sparse table."""
+
+    def __init__(self, values: Ints, extreme: np.ufunc) -> None:
+        self._extreme = extreme
+        # _table[level, i] is the extreme of values[i : i + 2**level].
+        levels = max(len(values).bit_length(), 1)
+        self._table = np.tile(values.astype(np.int32), (levels, 1))
+        for level in range(1, levels):
+            half = 2 ** (level - 1)
+            below = self._table[level - 1]
+            self._table[level, :-half] = extreme(below[:-half], below[half:])
+
+    def between(self, first: Ints, last: Ints) -> Ints:
+        """Return the extreme of ``values[first : last + 1]``, from two ranges of a power of two that cover it."""
+        level = np.log2(last - first + 1).astype(np.int64)
+        return self._extreme(self._table[level, first], self._table[level, last + 1 - 2**level])
