@@ -19,6 +19,10 @@ def packed(lengths=((3, 5), (6, 6)), **changes):
     return Attention(lengths, packed=True, **changes)
 
 
+def wide(keys, **changes):
+    return batched([(2, keys)], heads=(1, 1), **changes)
+
+
 def nsa(lengths=((3, 32),), blocks=(0, 1), heads=(4, 2), **changes):
     return Nsa(lengths, np.tile(blocks, (lengths[0][0], heads[1], 1)), heads=heads, **changes)
 
@@ -68,6 +72,11 @@ BOTH_DIRECTIONS = {
     "empty sequence rules out": lambda: packed([(0, 0), (6, 6)], pse=normal(0, [4]), pse_type=2),
     "needs a causal mask": lambda: packed([(6, 6)], pse=normal(0, [1, 4, 1024, 6])),
     "dropMask has 35 bytes, and needs 36": lambda: batched(keep=0.5, drop=zeros(35, dtype="uint8")),
+    "attenMask has 65537 bytes": lambda: wide(65537, mask=zeros(2, 65537)),
+    "pse has 65540 bytes": lambda: wide(16385, pse=normal(0, [1, 1, 2, 16385])),
+    "pse has 65538 bytes": lambda: wide(32769, dtype="float16", pse=normal(0, [1, 1, 2, 32769], "float16")),
+    "dropMask has 65539 bytes": lambda: wide(65539, keep=0.5, drop=zeros(2**15, dtype="uint8")),
+    "dropMask has 65537 bytes": lambda: wide(8 * 65537, keep=0.5, drop=zeros(2**18, dtype="uint8")),
     "float16 or bfloat16": lambda: nsa(dtype="float32"),
     "not 192 and 128": lambda: nsa(dims=(128, 128)),
     "32 a group": lambda: nsa(heads=(33, 1)),
@@ -80,6 +89,7 @@ BOTH_DIRECTIONS = {
 FORWARD = {r"must be \[n, 1, 1\] forward": lambda: packed(pse=normal(0, [4 * 51]))}
 BACKWARD = {
     r"preTokens \+ nextTokens > 0": lambda: packed(**band(0, 0)),
+    "attenMask has 65568 bytes": lambda: wide(65568, mask=zeros(2, 65568)),
     "dropMask is null": lambda: batched(keep=0.5),
     r"\[n\] backward": lambda: packed(pse=normal(0, [4 * 51, 1, 1])),
     "only bool": lambda: nsa(mode=2, mask=zeros(1, 1, dtype="uint8")),

@@ -7,6 +7,14 @@ namespace fake {
 namespace {
 
 constexpr int64_t kMillion = 1 << 20;
+constexpr int64_t kBlockBytes = 32;
+
+// The kernels copy a tile of a mask, a bias or a dropout mask row by row, and hold the gap from one row to the next in
+// 16 bits. The gap counts blocks where `in_blocks`, and bytes otherwise. CANN doesn't check it, and reads other rows.
+void check_row_stride(const char* name, int64_t row_bytes, bool in_blocks) {
+  int64_t limit = (in_blocks ? kBlockBytes : 1) << 16;
+  REQUIRE(row_bytes <= limit, "a row of %s has %ld bytes, and its 16-bit stride reaches %ld", name, row_bytes, limit);
+}
 
 void find_sequences(aclOpExecutor& call, Attention& a) {
   const auto& given = a.given;
@@ -59,6 +67,8 @@ void check_mask_shape(const Attention& a) {
   REQUIRE(a.given.varlen ? shared : own || (shared && (a.given.mode != kPrefixMask || batch == 1)),
           "attenMask has shape %s, which doesn't fit %ld %s sequences of up to %ld by %ld", show(a.mask.shape).c_str(),
           batch, a.given.varlen ? "packed" : "batched", rows, columns);
+  // BoolCopyIn in kernel/util.h, and 8.0.0's CopyInAttenMaskBool in backward, which always counts bytes.
+  check_row_stride("attenMask", columns, !a.given.backward && columns % kBlockBytes == 0);
 }
 
 void check_batched_window(const Attention& a) {
@@ -151,6 +161,11 @@ void check_bias(Attention& a) {
   }
   REQUIRE(a.pse_form != Pse::kNone, "pse has shape %s, which doesn't fit this call", show(shape).c_str());
   a.pse_is_shared = shape[0] == 1;
+  // DataCopyInCommon in kernel/pse.h, which counts blocks for multiples of 16 keys in every dtype.
+  for (size_t s = 0; a.pse_form != Pse::kOneRow && s < a.sequences.size(); ++s) {
+    int64_t keys = a.pse_form == Pse::kLastRows ? columns : a.sequences[s].keys.size();
+    check_row_stride("pse", keys * (a.pse.dtype == kFloat32 ? 4 : 2), keys % 16 == 0);
+  }
 }
 
 void check_pse(aclOpExecutor& call, Attention& a) {
@@ -182,6 +197,11 @@ void check_dropout(aclOpExecutor& call, Attention& a) {
   bool ragged = a.given.varlen && !a.given.backward && a.sequences.size() > 1;
   for (const Sequence& sequence : a.sequences) ragged = ragged || sequence.keys.size() % 8;
   if (ragged) call.workspace_size += a.given.heads * a.pairs;
+  // BoolCopyIn and Bit2Int8CopyIn in kernel/util.h. The second counts bytes for any tile of an uneven width.
+  for (const Sequence& sequence : a.sequences) {
+    int64_t keys = sequence.keys.size();
+    check_row_stride("dropMask", ragged ? keys : keys / 8, ragged && keys % kBlockBytes == 0);
+  }
 }
 
 void note_costs(aclOpExecutor& call, const Attention& a) {
