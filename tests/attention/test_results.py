@@ -11,7 +11,7 @@ from paddle_flashmask_npu.backends.merge import merge
 from paddle_flashmask_npu.masks import gallery
 
 from .. import reference
-from ..harness import DTYPES, check_attention, normal, random_inputs
+from ..harness import DTYPES, check_attention, normal, random_inputs, to_numpy
 
 
 @pytest.mark.parametrize(
@@ -168,8 +168,24 @@ def test_broadcast_views_are_read_by_their_strides(backend):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_dropout_on_many_rows_that_see_one_key(dtype, backend, device):
-    if device == "npu" and backend is None:
-        pytest.skip("the operator draws a dropout pattern of its own")
-    inputs = random_inputs(np.random.default_rng(0), 600, 1, heads=4, kv_heads=1, dim=64, dtype=dtype)
-    check_attention(inputs, np.ones((600, 1), bool), dropout=0.1, backend=backend)
+def test_dropout_on_many_rows_that_see_one_key(dtype, backend, device, request):
+    rng = np.random.default_rng(0)
+    inputs = random_inputs(rng, 600, 1, heads=4, kv_heads=1, dim=64, dtype=dtype)
+    if device != "npu" or backend == "portable":
+        check_attention(inputs, np.ones((600, 1), bool), dropout=0.1, backend=backend)
+        return
+    # Ascend's operator draws its own pattern. With one key, a row's output is 0 where that key was dropped.
+    out = fm.flashmask_attention(*inputs, dropout=0.1, fixed_seed_offset=(1, 0), backend="ascend")
+    kept = to_numpy(out).any(axis=-1, keepdims=True).swapaxes(1, 2)
+    assert kept.mean() == pytest.approx(0.9, abs=0.03)
+    grad_out = normal(rng, out.shape, dtype, grad=False)
+    grads = dict(zip(("query", "key", "value"), paddle.grad([out], inputs, [grad_out]), strict=True))
+    expected = reference.attention(
+        *map(to_numpy, inputs), np.ones((600, 1), bool), to_numpy(grad_out), factors=kept / 0.9
+    )
+    reference.assert_close(to_numpy(out), expected.out, dtype, "the output")
+    for name in ("query", "value"):
+        reference.assert_close(to_numpy(grads[name]), expected.grads[name], dtype, f"the gradient of {name}")
+    reason = "the operator reads the output in half precision, and the key's gradient sums every row's rounding"
+    request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+    reference.assert_close(to_numpy(grads["key"]), expected.grads["key"], dtype, "the gradient of key")

@@ -25,6 +25,10 @@ def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) 
         return "Ascend's operator has no softcap"
     if params.bias_needs_grad:
         return "Ascend's operator gives no gradient for a bias"
+    if params.bias is not None and params.dropout is not None:
+        # A learned bias looks constant in recompute's first forward pass. If that pass took the operator and its
+        # replay took another backend, the two would drop different weights.
+        return "dropout with a bias must draw one pattern whether or not the bias needs a gradient"
     heads, dim = query.shape[2], max(key.shape[3], value.shape[3])
     if dim > operator.MAX_DIM:
         return f"Ascend's operator takes head dims up to {operator.MAX_DIM}"

@@ -44,6 +44,7 @@ class DenseStep:
         slopes: Tensor | None,
         query: Tensor,
         bandings: Bandings,
+        key_poison: Tensor | None,
     ) -> None:
         (_, self._heads, _), place, (queries, keys) = query.shape, query.place, params.mask.shape[2:]
         self._call, self._plan = call, plan
@@ -68,10 +69,17 @@ class DenseStep:
             return
         # In half precision, a bias far from 0 would lose the differences between a row's keys, which alone matter.
         bias = where(hidden, float("-inf"), self._bias(params, slopes))
+        if params.bias is not None:
+            # The operator adds a bias, which a large enough score outweighs. It overwrites a score that its mask hides.
+            self.arguments = self.arguments._replace(mask=bias < LOWEST)
         highest = bias.max(axis=-1)
         self._empty, self._shift = highest < LOWEST, highest.clip(min=LOWEST)
         bias, largest = (bias - self._shift.unsqueeze(-1)) * (1 / params.scale), LARGEST_BIAS[query.dtype]
-        self.arguments = self.arguments._replace(bias=bias.clip(-largest, largest).astype(query.dtype))
+        bias = bias.clip(-largest, largest)
+        if key_poison is not None:
+            poison = self.shaped(paddle.gather(key_poison, self.columns)).transpose([0, 2, 1]).unsqueeze(2)
+            bias = (bias.reshape([*poison.shape[:2], -1, call.width]) + poison).reshape(bias.shape)
+        self.arguments = self.arguments._replace(bias=bias.astype(query.dtype))
 
     def shaped(self, tokens: Tensor) -> Tensor:
         return tokens.reshape([self._call.sequences, -1, *tokens.shape[1:]])

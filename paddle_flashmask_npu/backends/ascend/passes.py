@@ -3,9 +3,10 @@
 import hashlib
 import struct
 
+import paddle
 from paddle import Tensor
 
-from ..._core.tensors import without_autocast
+from ..._core.tensors import full, without_autocast
 from ..contract import AttentionParams, Gradients
 from ..dropout import Dropout
 from ..merge import LOWEST, merge
@@ -111,6 +112,9 @@ class _Run:
         self.plan, self._params = plan_of(query, params), params
         self.folding = folding = Folding(self.plan, query, key, value)
         self.query, self.key, self.value = folding.rows(query), folding.columns(key), folding.columns(value)
+        self._key_poison = None
+        if params.bias is not None:
+            self.key, self.value, self._key_poison = _finite_keys(self.key, self.value)
         self.bandings = Bandings(*(Banding.for_calls(x.shape[0], len(self.plan.calls)) for x in (self.query, self.key)))
         self._slopes = slopes = params.alibi_slopes
         if slopes is not None and slopes.shape[0] == self.plan.groups == 1:
@@ -137,7 +141,7 @@ class _Run:
         if isinstance(call, PackedCall):
             step = PackedStep(call, params, self._slopes, self.query, self.bandings)
         else:
-            step = DenseStep(call, self.plan, params, self._slopes, self.query, self.bandings)
+            step = DenseStep(call, self.plan, params, self._slopes, self.query, self.bandings, self._key_poison)
         arguments = step.arguments._replace(scale=params.scale)
         if params.dropout is not None:
             probability, cells = params.dropout.probability, call.cells * self.query.shape[1]
@@ -146,6 +150,22 @@ class _Run:
             arguments = arguments._replace(keep=1 - probability, kept=kept)
         key, value = (step.shaped(take(x, step.columns)) for x in (self.key, self.value))
         return step, (step.shaped(take(self.query, step.rows)), key, value), arguments
+
+
+def _finite_keys(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the keys and values with zeros for each token that holds an inf or a NaN, and those tokens' poison.
+
+    The operator multiplies a hidden key and its value by 0, which would spread a NaN to rows that can't see it. The
+    poison, float32 ``[tokens, kv heads]``, is NaN for such a token and 0 for any other. Added to the bias, it brings
+    the NaN back to just the rows that see the token.
+    """
+    dtype = key.dtype
+    key = key.astype("float32")  # An NPU has no `isfinite` for bfloat16.
+    value = value.astype("float32")
+    broken = ~(key.isfinite().all(axis=-1) & value.isfinite().all(axis=-1))
+    poison = where(broken, float("nan"), full(broken.shape, 0, paddle.float32, key.place))
+    broken = broken.unsqueeze(-1)
+    return where(broken, 0, key).astype(dtype), where(broken, 0, value).astype(dtype), poison
 
 
 def _stream_of(dropout: Dropout, params: AttentionParams, number: int) -> tuple[int, int]:

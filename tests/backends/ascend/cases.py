@@ -24,6 +24,8 @@ def small_limits(rng):
         copied_keys=some(16, 2**18),
         tile=some(4, 8),
         call_cost=some(1, 1, 30, 1000),
+        mask_width=some(20, 2**16, 2**16),
+        bias_width=some(12, 2**14, 2**14),
     )
 
 

@@ -205,6 +205,14 @@ def test_what_the_operator_cant_do_takes_the_portable_path_with_one_warning(size
         fm.flashmask_attention(*inputs, backend="ascend", **options)
 
 
+def test_dropout_with_a_bias_takes_the_portable_path_even_when_the_bias_looks_constant():
+    rng = np.random.default_rng(0)
+    backends._warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="dropout with a bias"), fake_ascend.watch() as seen:
+        check_attention(random_inputs(rng, 5), np.ones((5, 5), bool), bias=normal(rng, [5, 5], grad=False), dropout=0.5)
+    assert not seen.calls
+
+
 def test_launches_follow_the_current_stream_device_and_thread():
     mask, results = fm.masks.causal_document([5, 7]), []
 

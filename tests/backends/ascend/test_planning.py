@@ -81,8 +81,11 @@ def check_limits(call, limits, terms, heads):
     if isinstance(call, DenseCall):
         most = min(limits.mask_cells, limits.bias_cells // heads if terms.alibi or terms.bias else np.inf)
         assert call.cells <= most and call.width <= limits.tokens
+        assert call.width <= limits.mask_width
+        assert call.width <= limits.bias_width or not (terms.alibi or terms.bias)
     else:
         assert not terms.bias
+        assert call.pieces.width.max() <= limits.mask_width or not terms.dropout
         assert call.sequences <= (limits.prefix_sequences if call.mode is Mode.PREFIX else limits.sequences)
         assert max(call.pieces.height.sum(), call.pieces.width.sum()) <= limits.tokens
     if terms.dropout:  # Padding a piece to a square may double it.
@@ -159,6 +162,18 @@ def test_any_mask_of_32k_tokens_has_bounded_costs(seed):
 @pytest.mark.slow
 def test_mask_memory_is_bounded_at_a_million_tokens():
     assert fm.explain(example("eviction", [2**20])).mask_bytes <= 256 * MIB
+
+
+def test_no_row_of_a_mask_or_bias_is_beyond_the_operators_16_bit_stride():
+    def calls(mask, blocks=None, **terms):
+        return plan_for(mask, whole_positions(mask), Terms(1, 1, **terms), blocks).calls
+
+    blocks = np.random.default_rng(0).random((1, 1, 1024, 1024)) < 0.7
+    assert max(call.width for call in calls(fm.masks.causal(131072), blocks)) <= 2**16
+    few_rows = fm.masks.full(200_001, num_queries=8)
+    for term in ("bias", "alibi"):
+        assert max(call.width for call in calls(few_rows, **{term: True})) * 4 <= 2**16
+    assert max(call.pieces.width.max() for call in calls(few_rows, dropout=True)) <= 2**16
 
 
 def test_sequences_beyond_the_operators_million_tokens_are_cut():

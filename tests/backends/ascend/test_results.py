@@ -3,6 +3,7 @@
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils import recompute
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.backends import ascend
@@ -215,6 +216,76 @@ def test_a_bias_of_minus_infinity_hides_keys_and_whole_rows(dtype):
     bias[0, 1, 7] = -np.inf
     inputs, visible = random_inputs(rng, 20, dtype=dtype), np.tri(20, dtype=bool)
     check_attention(inputs, visible, causal=True, bias=paddle.to_tensor(bias).astype(dtype), backend="ascend")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "term", "dtype"),
+    [
+        (40_001, "bias", "bfloat16"),
+        (20_001, "bias", "float32"),
+        (20_001, "alibi_slopes", "float32"),
+        (70_016, "block_mask", "float16"),
+        (70_001, "dropout", "float32"),
+    ],
+)
+def test_rows_wider_than_the_operators_16_bit_stride(keys, term, dtype):
+    rng, mask = np.random.default_rng(0), fm.masks.full(keys, num_queries=8)
+    terms = {
+        "bias": normal(rng, [1, 1, 8, keys], grad=False),
+        "alibi_slopes": paddle.to_tensor([[1e-4]]),
+        "block_mask": np.arange(keys // 128).reshape(1, 1, 1, -1) != 3,
+        "dropout": Dropout(1e-9, 0, 0),  # It takes a bit mask, and drops nothing.
+    }
+    params = AttentionParams(mask, whole_positions(mask), 0.5, **{term: terms[term]})
+    check_backend(random_inputs(rng, 8, keys, heads=1, dim=4, dtype=dtype), params, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("strange", [3e4, np.inf, np.nan])
+@pytest.mark.parametrize("which", [1, 2], ids=["key", "value"])
+def test_a_key_reaches_no_row_that_a_bias_hides_it_from(which, strange, dtype):
+    """Key 5 of the second key head is hidden from every row, and its key 9 from all but row 3 of query head 2."""
+    rng = np.random.default_rng(0)
+    bias = rng.standard_normal((1, 4, 12, 12), np.float32)
+    bias[:, 2:, :, [5, 9]] = -np.inf
+    bias[:, 2, 3, 9] = 0
+    inputs = random_inputs(rng, 12, heads=4, kv_heads=2, dtype=dtype)
+    expected = reference.attention(*map(to_numpy, inputs), np.ones((12, 12), bool), np.ones(inputs[0].shape), bias=bias)
+
+    def results_with_strange_key(column):
+        arrays = [to_numpy(x).astype(np.float32) for x in inputs]
+        arrays[which][0, column, 1] = strange
+        changed = [paddle.to_tensor(array, stop_gradient=False).astype(dtype) for array in arrays]
+        out = fm.flashmask_attention(*changed, bias=paddle.to_tensor(bias), backend="ascend")
+        return [to_numpy(x) for x in (out, *paddle.grad([out], changed, [paddle.ones_like(out)]))]
+
+    wanted = [expected.out, *(expected.grads[name] for name in ("query", "key", "value"))]
+    for actual, right in zip(results_with_strange_key(5), wanted, strict=True):
+        reference.assert_close(actual, right, dtype)
+    other_rows = np.ones((1, 12, 4), bool)
+    other_rows[0, 3, 2] = False
+    for actual, right in zip(results_with_strange_key(9)[:2], wanted, strict=False):
+        reference.assert_close(actual[other_rows], right[other_rows], dtype)
+        assert np.isfinite(strange) or np.isnan(actual[0, 3, 2]).all(), "it must still reach the row that sees it"
+
+
+@pytest.mark.filterwarnings("ignore:Attention is taking the slow portable path")
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_dropout_with_a_learned_bias_repeats_under_recompute(reentrant):
+    def layer(query, key, value, table):
+        # In recompute's first forward pass, the product doesn't ask for a gradient.
+        return fm.flashmask_attention(query, key, value, causal=True, bias=table * 2, dropout=0.4)
+
+    def gradients(run):
+        paddle.seed(11)
+        rng = np.random.default_rng(6)
+        leaves = [*random_inputs(rng, 20), normal(rng, [20, 20])]
+        (run(*leaves) ** 2).sum().backward()
+        return np.concatenate([x.grad.numpy().ravel() for x in leaves])
+
+    again = gradients(lambda *leaves: recompute(layer, *leaves, use_reentrant=reentrant))
+    np.testing.assert_allclose(again, gradients(layer), rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -54,8 +54,8 @@ def kept_table(blocks: Live, row_blocks: Ints, column_blocks: Ints, tile: int) -
     return blocks
 
 
-def dense_calls(live: Live, shape: tuple[int, int], tile: int, keys: int, cells: int) -> list[DenseCall]:
-    """Calls of at most so many keys and cells that cover the live tiles of planes of this shape."""
+def dense_calls(live: Live, shape: tuple[int, int], tile: int, keys: int, cells: int, width: int) -> list[DenseCall]:
+    """Calls of at most so many keys and cells, and this width, that cover the live tiles of planes of this shape."""
     if not live.any():
         return []
     live_pairs = _pairs(live, tile, tile, shape)
@@ -65,7 +65,7 @@ def dense_calls(live: Live, shape: tuple[int, int], tile: int, keys: int, cells:
         waste = _pairs(strips, height, tile, shape) / live_pairs
         if waste <= _MOST_STRIP_WASTE:
             break
-    most_tiles = max(1, min(keys, cells // min(height, shape[0])) // tile)
+    most_tiles = max(1, min(keys, width, cells // min(height, shape[0])) // tile)
     return [
         _call(batch, rows, tile, filler=live.shape[2])
         for (rows, _), group in _grouped_strips(strips, height, tile, shape, most_tiles).items()

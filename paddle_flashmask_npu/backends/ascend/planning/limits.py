@@ -10,6 +10,11 @@ class Limits(NamedTuple):
     tokens: int = 2**20
     sequences: int = 1024
     prefix_sequences: int = 32
+    # The kernels step from one row of a mask or bias to the next by a 16-bit count of bytes, which CANN doesn't check.
+    mask_width: int = 2**16
+    """The keys of one sequence that has a dense mask or a dropout mask. Either may take a byte for each key."""
+    bias_width: int = 2**14
+    """The keys of one sequence that has a bias, which may take four bytes for each key."""
 
     # Bounds on scratch memory.
     mask_cells: int = 3 * 2**24

@@ -147,7 +147,8 @@ class _Planner:
         # Few sequences with a prefix fit a call, but only as one piece are they square.
         if self.terms.alibi or len(fused) <= self.limits.prefix_sequences:
             uncut = fused
-        pieces = cuts.within_bounds(uncut, self.most_keys, self.most_cells)
+        longest = min(self.most_keys, self.limits.mask_width) if self.terms.dropout else self.most_keys
+        pieces = cuts.within_bounds(uncut, longest, self.most_cells)
         if not self.terms.alibi:
             return pieces, found[slivers]
         diagonal, columns = (np.tile(at, self.planes) for at in (self.diagonal, self.columns))
@@ -176,8 +177,10 @@ class _Planner:
             if self.blocks is not None:
                 live &= dense.kept_table(self.blocks, row_blocks, column_blocks, tile)
             cells = min(limits.mask_cells, self.most_cells)
+            width = limits.mask_width
             if self.terms.bias or self.terms.alibi:
                 cells = min(cells, limits.bias_cells // self.heads)
-            more = dense.dense_calls(live, self.shape, tile, self.most_keys, cells)
+                width = min(width, limits.bias_width)
+            more = dense.dense_calls(live, self.shape, tile, self.most_keys, cells, width)
         layout = self.groups, self.order, self.diagonal, self.columns
         return Plan((*calls, *more), *layout, starts, ends, self.blocks, row_blocks, column_blocks)
