@@ -1,5 +1,7 @@
 """`ContextParallel`: attention, sharding and the loss for a sequence that is spread over a group of ranks."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,7 +18,7 @@ from ..masks import FlashMask
 from ..masks.flashmask import Window, window_sides
 from ..masks.varlen import checked_bounds, varlen_mask
 from . import sharding
-from .agreement import Facts, History, agreed
+from .agreement import CallSignature, KnownSignatures, call_log
 from .execution.autograd import KV_CACHES, Call
 from .execution.itinerary import itinerary
 from .execution.ulysses import Ulysses
@@ -26,6 +28,7 @@ from .planning.plan import Plan
 from .planning.strategy import checked_strategy
 from .selection import place_of
 from .transport import connect
+from .transport.groups import checked_group, is_fleets_sep_group
 
 
 class ContextParallel:
@@ -53,13 +56,15 @@ class ContextParallel:
         overlap_group: Any = None,
         gather_kv: bool = False,
     ) -> None:
-        self._transport = connect(group, overlap_group)
+        self._group = checked_group(group)
+        self._transport = connect(self._group, overlap_group)
+        self._log = call_log(self._group)
         self._strategy = checked_strategy(
             self.world_size, algorithm, placement, ulysses_degree, inner_ring_size, gather_kv
         )
         self._facts = {"having an overlap_group": overlap_group is not None}
-        self._histories: WeakKeyDictionary[Plan, History] = WeakKeyDictionary()
-        self._planless_history: History = {}
+        self._histories: WeakKeyDictionary[Plan, KnownSignatures] = WeakKeyDictionary()
+        self._planless_history: KnownSignatures = {}
 
     @property
     def rank(self) -> int:
@@ -141,7 +146,7 @@ class ContextParallel:
                 None, ``"half"`` for the keys, or ``"full"`` for both.
             cache_interval, layer: ``kv_cache`` holds only for layers 0, ``cache_interval + 1``, twice that, and so on.
         """
-        with agreed(self._transport, "attention", self._history(plan)) as facts:
+        with self._log.check_same_call(self._transport, "attention", self._history(plan)) as facts:
             facts |= self._plan_facts(plan)
             check_bool("return_softmax_lse", return_softmax_lse)
             check_bool("return_seed_offset", return_seed_offset)
@@ -176,7 +181,16 @@ class ContextParallel:
             params = self._with_first_ranks_seed(params)
         route = itinerary(plan, self.rank)
         ulysses = Ulysses(self._transport, route, sizes.heads, sizes.kv_heads)
-        call = Call(self._transport, route, ulysses, params, backend, kv_cache=kv_cache, wants_lse=return_softmax_lse)
+        call = Call(
+            self._transport,
+            route,
+            ulysses,
+            params,
+            backend,
+            kv_cache=kv_cache,
+            wants_lse=return_softmax_lse,
+            check_backward=self._backward_check(),
+        )
         out = call.run(query, key, value, sink, record=record)
         results = [out.squeeze(0) if packed else out]
         if call.lse is not None:
@@ -198,7 +212,7 @@ class ContextParallel:
 
     def gather(self, tensor: Tensor, plan: Plan, axis: int = 1) -> Tensor:
         """The whole tensor, in the sequence's order, on every rank. The gradient is this rank's slice."""
-        with agreed(self._transport, "gather", self._history(plan)) as facts:
+        with self._log.check_same_call(self._transport, "gather", self._history(plan)) as facts:
             facts |= self._plan_facts(plan)
             axis = sharding.sendable_axis(tensor, axis, facts)
             sharding.check_length(tensor, axis, plan._sizes[self.rank], f"rank {self.rank}'s")
@@ -206,17 +220,18 @@ class ContextParallel:
 
     def split_forward_gather_backward(self, tensor: Tensor, axis: int = 1, *, sizes: Any = None) -> Tensor:
         """This rank's contiguous part. Backward gathers the whole gradient. ``sizes`` default to `split_sizes`."""
-        with agreed(self._transport, "split_forward_gather_backward", {}) as facts:
+        with self._log.check_same_call(self._transport, "split_forward_gather_backward", {}) as facts:
             axis = sharding.sendable_axis(tensor, axis, facts)
             sizes = split_sizes(tensor.shape[axis], self.world_size) if sizes is None else sizes
             facts["sizes"] = sizes = sharding.checked_sizes(sizes, self.world_size)
             facts["needing gradients"] = paddle.is_grad_enabled() and not tensor.stop_gradient
             sharding.check_length(tensor, axis, sum(sizes), "the sizes'")
-        return sharding.split(self._transport, sharding.contiguous_layout(sizes, self.rank), tensor, axis)
+        layout = sharding.contiguous_layout(sizes, self.rank)
+        return sharding.split(self._transport, layout, tensor, axis, self._backward_check())
 
     def gather_forward_split_backward(self, tensor: Tensor, axis: int = 1, *, sizes: Any = None) -> Tensor:
         """The ranks' parts, end to end. The gradient is this rank's slice. Without ``sizes``, ranks tell theirs."""
-        with agreed(self._transport, "gather_forward_split_backward", {}) as facts:
+        with self._log.check_same_call(self._transport, "gather_forward_split_backward", {}) as facts:
             axis = sharding.sendable_axis(tensor, axis, facts)
             facts["sizes"] = sizes = None if sizes is None else sharding.checked_sizes(sizes, self.world_size)
             if sizes is not None:
@@ -224,19 +239,28 @@ class ContextParallel:
         sizes = sizes or self._transport.gather_integers([tensor.shape[axis]])[:, 0].tolist()
         return sharding.gather(self._transport, sharding.contiguous_layout(sizes, self.rank), tensor, axis)
 
-    def mean_loss(self, token_losses: Tensor, valid: Tensor | None = None, *, grad_reduction: str = "mean") -> Tensor:
+    def mean_loss(
+        self, token_losses: Tensor, valid: Tensor | None = None, *, grad_reduction: str | None = None
+    ) -> Tensor:
         """The float32 mean over all ranks' valid tokens, the same on every rank, or 0 if there are none.
 
         Args:
             token_losses: This rank's losses, of any shape.
             valid: Booleans of that shape, such as ``labels != -100``. By default every token counts.
             grad_reduction: How the caller combines the ranks' parameter gradients: ``"mean"``, as
-                ``paddle.DataParallel`` does, or ``"sum"``. Either then gives the one-device gradient.
+                ``paddle.DataParallel`` does, or ``"sum"``. Either then gives the one-device gradient. By default it
+                is ``"sum"`` on the ranks of fleet's sep group, over which fleet sums, and ``"mean"`` otherwise.
         """
-        with agreed(self._transport, "mean_loss", self._planless_history) as facts:
+        if grad_reduction is None:
+            grad_reduction = "sum" if is_fleets_sep_group(self._group) else "mean"
+        with self._log.check_same_call(self._transport, "mean_loss", self._planless_history) as facts:
             facts["grad_reduction"] = check_choice("grad_reduction", grad_reduction, ("mean", "sum"))
             check_losses(token_losses, valid)
         return mean_over_ranks(self._transport, token_losses, valid, self.world_size if grad_reduction == "mean" else 1)
+
+    def _backward_check(self) -> Callable[[], None]:
+        """Return the check with which the backward pass of the latest call must start."""
+        return partial(self._log.check_same_backward, self._transport, self._log.latest_call)
 
     def _with_first_ranks_seed(self, params: AttentionParams) -> AttentionParams:
         """Every rank has drawn one, so each generator moves as it would on one device, and recompute restores it."""
@@ -245,10 +269,10 @@ class ContextParallel:
         seed = int(self._transport.gather_integers([params.dropout.seed])[0, 0])
         return params._replace(dropout=params.dropout._replace(seed=seed))
 
-    def _history(self, plan: Any) -> History:
+    def _history(self, plan: Any) -> KnownSignatures:
         return self._histories.setdefault(plan, {}) if isinstance(plan, Plan) else {}
 
-    def _plan_facts(self, plan: Any) -> Facts:
+    def _plan_facts(self, plan: Any) -> CallSignature:
         self._check_plan(plan)
         return plan._facts | self._facts
 
@@ -273,7 +297,7 @@ def _layer_cache(kv_cache: Any, cache_interval: Any, layer: Any) -> str | None:
     return None if check_int("layer", layer) % (check_int("cache_interval", cache_interval) + 1) else kv_cache
 
 
-def _attention_facts(query: Tensor, value: Tensor, params: AttentionParams, sink: Tensor | None) -> Facts:
+def _attention_facts(query: Tensor, value: Tensor, params: AttentionParams, sink: Tensor | None) -> CallSignature:
     return {
         "the batch size": query.shape[0],
         "the query's heads and dim": list(query.shape[2:]),

@@ -10,7 +10,7 @@ from paddle import Tensor
 from .._core.checks import check_int, integer_list
 from .._core.pylayer_guards import guarded
 from .._core.tensors import dtype_name, full, without_autocast
-from .agreement import Facts
+from .agreement import CallSignature
 from .planning.plan import Plan
 from .selection import Selection, join
 from .transport import Transport
@@ -46,8 +46,14 @@ def gather(transport: Transport, layout: Layout, tensor: Tensor, axis: int) -> T
     return move(tensor, lambda part: gathered(transport, layout, part, axis), lambda x: layout.own.take(x, axis))
 
 
-def split(transport: Transport, layout: Layout, tensor: Tensor, axis: int) -> Tensor:
-    return move(tensor, lambda x: layout.own.take(x, axis), lambda part: gathered(transport, layout, part, axis))
+def split(
+    transport: Transport, layout: Layout, tensor: Tensor, axis: int, check_backward: Callable[[], None]
+) -> Tensor:
+    def backward(gradient: Tensor) -> Tensor:
+        check_backward()
+        return gathered(transport, layout, gradient, axis)
+
+    return move(tensor, lambda whole: layout.own.take(whole, axis), backward)
 
 
 def gathered(transport: Transport, layout: Layout, part: Tensor, axis: int) -> Tensor:
@@ -102,7 +108,7 @@ def check_length(tensor: Any, axis: int, expected: int, whose: str) -> None:
         )
 
 
-def sendable_axis(tensor: Any, axis: Any, facts: Facts) -> int:
+def sendable_axis(tensor: Any, axis: Any, facts: CallSignature) -> int:
     """The checked axis. What ranks must agree on, to join their tensors along it, goes into ``facts``."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a paddle.Tensor, got {type(tensor).__name__}")

@@ -1,10 +1,12 @@
 """One real gloo rank. Its arguments name the functions below that it runs; each prints a line when it has passed."""
 
+import itertools
 import os
 import sys
 import time
 from unittest import mock
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
@@ -16,7 +18,7 @@ from paddle_flashmask_npu import backends
 from paddle_flashmask_npu.parallel import ContextParallel, mesh_group
 
 from .cases import KV_CACHES, Case, assert_part, check, family_cases, leaf, numbers, random_case, strategies
-from .scenarios import SCENARIOS
+from .scenarios import SCENARIOS, SWAPPED_BACKWARD_PASSES
 
 CAUSAL = Case(fm.masks.causal(24))
 
@@ -87,6 +89,37 @@ def fleets_sep_group(group):
     cp = ContextParallel("sep")
     assert (cp.rank, cp.world_size) == (group.rank, group.nranks)
     check(cp, CAUSAL)
+
+    # The loss is the mean of weight * x over x = 1, 2, 3, 4, so one step of size 1 lowers the weight by 2.5.
+    for same_ranks in ("sep", fleet.get_hybrid_communicate_group().get_sep_parallel_group(), None):
+        cp = ContextParallel(same_ranks)
+        weight = paddle.create_parameter([1], "float32", default_initializer=paddle.nn.initializer.Constant(0))
+        optimizer = fleet.distributed_optimizer(paddle.optimizer.SGD(1.0, parameters=[weight]))
+        tokens = cp.shard(paddle.to_tensor([[1.0, 2, 3, 4]]), cp.plan(fm.masks.causal(4)))
+        cp.mean_loss(weight * tokens).backward()
+        optimizer.step()
+        assert weight.tolist() == [-2.5]
+
+
+def backward_passes_in_another_order(group):
+    for name, two_passes in SWAPPED_BACKWARD_PASSES.items():
+        with pytest.raises(Exception, match=r"disagree on the call \(.*backward pass.* on rank 0.*pass.* on rank 1\)"):
+            two_passes(group, swap=group.rank == 1)
+            pytest.fail(f"no error under {name}")
+        two_passes(group, swap=False)
+
+
+def a_rank_that_skips_backward(group):
+    cp = ContextParallel(group)
+    plan = cp.plan(CAUSAL.mask)
+    leaves, _ = CAUSAL.leaves(plan.positions(cp.rank))
+    calls = [lambda: cp.attention(plan=plan, **leaves), lambda: cp.split_forward_gather_backward(leaf(np.ones((1, 8))))]
+    next_calls = [*calls, lambda: cp.mean_loss(paddle.ones([1])), lambda: cp.gather(leaves["key"], plan)]
+    for call, next_call in itertools.product(calls, next_calls):
+        loss = call().sum()
+        with pytest.raises(Exception, match=r"disagree on the call \(the backward pass of \w+ #\d+ on rank 0"):
+            next_call() if cp.rank == 1 else loss.backward()
+    check(cp, CAUSAL, plan)
 
 
 def _group_without_a_race(ranks):

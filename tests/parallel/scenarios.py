@@ -1,8 +1,11 @@
 """What every rank of a group does and checks. Each runs on the in-process double, and on real gloo ranks."""
 
+from functools import partial
+
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils import recompute
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.parallel import ContextParallel, split_sizes
@@ -171,6 +174,40 @@ def ranks_that_disagree_all_raise(group):
         cp.mean_loss(paddle.ones([1])) if odd else cp.gather(paddle.ones([1, 1]), plan)
     attend()
 
+
+def two_attention_calls(group, *, swap, algorithm="ring", two_objects=False, reentrant=None):
+    """Two independent calls and one backward(). With ``swap``, one more operation changes the order of the passes."""
+    first = ContextParallel(group, algorithm)
+    plan = first.plan(fm.masks.causal(12))
+    outputs = []
+    for cp in (first, ContextParallel(group, algorithm) if two_objects else first):
+        tokens = leaf(np.ones((1, len(plan.positions(cp.rank)), 4, 4)))
+
+        def attend(tokens, cp=cp):
+            return cp.attention(tokens, tokens, tokens, plan)
+
+        outputs.append(attend(tokens) if reentrant is None else recompute(attend, tokens, use_reentrant=reentrant))
+    _one_backward(*outputs, swap)
+
+
+def two_splits(group, *, swap):
+    cp = ContextParallel(group)
+    _one_backward(*(cp.split_forward_gather_backward(leaf(np.ones((1, 12)))) for _ in range(2)), swap)
+
+
+def _one_backward(first, second, swap):
+    if swap:
+        first = first * paddle.ones_like(first)
+    (first + second).sum().backward()
+
+
+SWAPPED_BACKWARD_PASSES = {
+    **{name: partial(two_attention_calls, algorithm=name) for name in ("adaptive", "ring", "allgather", "ulysses")},
+    "two objects": partial(two_attention_calls, two_objects=True),
+    "reentrant recompute": partial(two_attention_calls, reentrant=True),
+    "recompute by hooks": partial(two_attention_calls, reentrant=False),
+    "splits": two_splits,
+}
 
 SCENARIOS = [
     awkward_lengths_and_head_counts,

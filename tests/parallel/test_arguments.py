@@ -1,9 +1,12 @@
 """Bad input, and a rank on its own."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from paddle.distributed import fleet
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.parallel import ContextParallel, make_plan, mesh_group, split_sizes
@@ -49,6 +52,23 @@ def test_several_axes_of_a_mesh_make_one_group():
     assert mesh_rank_lists(mesh, ["y", "cp"]).tolist() == [[0, 1, 4, 5], [2, 3, 6, 7]]
     assert mesh_rank_lists(ranks, -2).tolist() == [[0, 2], [1, 3], [4, 6], [5, 7]]
     assert ContextParallel(mesh_group([0], 0)).world_size == 1
+
+
+def test_fleets_cp_degree_is_not_taken_for_one_rank(monkeypatch):
+    monkeypatch.setattr(fleet.fleet, "_hcg", SimpleNamespace(get_sep_parallel_world_size=lambda: 1), raising=False)
+    assert ContextParallel("sep").world_size == 1
+    monkeypatch.setattr(fleet.fleet, "cp_degree", 2, raising=False)
+    with pytest.raises(ValueError, match="got sep_degree=1 and cp_degree=2; set sep_degree=2"):
+        ContextParallel("sep")
+
+
+def test_the_default_gradient_of_the_loss_is_for_ranks_that_average():
+    def rank(group):
+        losses = leaf(np.ones(2))
+        ContextParallel(group).mean_loss(losses).backward()
+        return losses.grad.tolist()
+
+    assert Fabric(2).run(rank) == [[0.5, 0.5]] * 2
 
 
 def test_ranks_without_a_group_are_told_to_make_one(monkeypatch):

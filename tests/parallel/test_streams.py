@@ -10,13 +10,14 @@ from paddle.base import core
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu import backends
-from paddle_flashmask_npu.parallel import ContextParallel, make_plan
+from paddle_flashmask_npu.backends import portable
+from paddle_flashmask_npu.parallel import ContextParallel, agreement, make_plan
 from paddle_flashmask_npu.parallel.execution.courier import GradientCourier
 from paddle_flashmask_npu.parallel.transport.base import turn
 
 from .cases import KV_CACHES, Case, check, family_cases, leaf, numbers, random_case, strategies
-from .fabric import Fabric
-from .scenarios import SCENARIOS, the_loss_is_the_mean_over_all_tokens
+from .fabric import Fabric, FabricError
+from .scenarios import SCENARIOS, SWAPPED_BACKWARD_PASSES, the_loss_is_the_mean_over_all_tokens
 
 slow = pytest.mark.slow
 
@@ -162,6 +163,60 @@ def test_ranks_compare_a_plan_once_and_then_never_wait_for_the_device():
     assert fabric.run(rank) == [[0, 0, 1]] * 2
 
 
+# Paddle's hooks belong to the process, so ranks that are threads can't use them. That case runs on gloo.
+@pytest.mark.parametrize("name", [name for name in SWAPPED_BACKWARD_PASSES if name != "recompute by hooks"])
+def test_backward_passes_in_another_order_raise_on_every_rank_by_the_next_plan(name):
+    two_passes = SWAPPED_BACKWARD_PASSES[name]
+
+    def rank(group):
+        # Paddle turns an error inside a backward pass into an OSError.
+        with pytest.raises(
+            (ValueError, OSError), match=r"\(.*backward pass.* on rank 0; .*backward pass.* on rank 1\)"
+        ):
+            two_passes(group, swap=group.rank == 1)
+            check(ContextParallel(group), Case(fm.masks.causal(4)))
+        two_passes(group, swap=False)
+        check(ContextParallel(group), Case(fm.masks.causal(4)))
+
+    Fabric(2).run(rank)
+
+
+def skip_a_backward_pass(group, mask, later_calls, *, new_plan):
+    """Rank 1 skips a backward pass, and then both ranks go on."""
+    cp = ContextParallel(group, placement="contiguous")
+    plan = cp.plan(mask)
+    tokens = leaf(np.ones((1, 4, 1, 4)))
+    loss = cp.attention(tokens, tokens, tokens, plan).sum()
+    if cp.rank == 0:
+        loss.backward()
+    for _ in range(later_calls):
+        cp.attention(tokens, tokens, tokens, cp.plan(mask) if new_plan else plan)
+
+
+def test_a_skipped_backward_pass_that_sends_nothing_raises_on_every_rank_by_the_next_plan():
+    def rank(group):
+        with pytest.raises(ValueError, match="backward pass of attention #1 on rank 0; no further pass on rank 1"):
+            skip_a_backward_pass(group, fm.masks.causal_document([4, 4]), 1, new_plan=True)
+
+    Fabric(2).run(rank)
+
+
+@pytest.mark.parametrize("new_plan", [False, True])
+def test_a_skipped_backward_pass_that_sends_keys_ends_in_the_librarys_timeout(new_plan):
+    with pytest.raises(FabricError, match="deadlock"):
+        Fabric(2).run(lambda group: skip_a_backward_pass(group, fm.masks.causal(8), 1, new_plan=new_plan))
+
+
+def test_passes_are_compared_even_if_the_plan_is_never_renewed(monkeypatch):
+    monkeypatch.setattr(agreement, "MAX_UNCOMPARED_CALLS", 4)
+
+    def rank(group):
+        with pytest.raises(ValueError, match="ranks ran different passes"):
+            skip_a_backward_pass(group, fm.masks.causal_document([4, 4]), 4, new_plan=False)
+
+    Fabric(2).run(rank)
+
+
 @pytest.mark.parametrize("options", [{"algorithm": "ring"}, {"algorithm": "ulysses"}])
 def test_key_gradients_are_summed_in_float32(options):
     """Every query sees only key 0. The ranks' gradients for its value are 256, 1, 1 and -256; bfloat16 loses the 1s."""
@@ -240,6 +295,20 @@ def test_a_backward_pass_leaves_nothing_for_the_cycle_collector(algorithm):
         assert not [thing for thing in gc.get_objects() if type(thing) is GradientCourier]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("algorithm", ["ring", "ulysses"])
+@pytest.mark.parametrize(("terms", "dtype"), [({"sink": np.ones(4)}, "float32"), ({}, "bfloat16")])
+def test_backward_reads_the_float32_output_when_there_is_a_sink(monkeypatch, terms, dtype, algorithm):
+    backward, dtypes = portable.backward, set()
+
+    def watched(query, key, value, out, *others, **options):
+        dtypes.add(out.dtype)
+        return backward(query, key, value, out, *others, **options)
+
+    monkeypatch.setattr(portable, "backward", watched)
+    run_case(2, Case(fm.masks.causal(12), dtype="bfloat16", terms=terms), {"algorithm": algorithm}, backend="portable")
+    assert dtypes == {getattr(paddle, dtype)}
 
 
 @pytest.mark.parametrize("algorithm", ["ring", "ulysses"])

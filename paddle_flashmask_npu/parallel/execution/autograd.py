@@ -1,6 +1,6 @@
 """One differentiable attention call across ranks: Ulysses on the outside, the executor within, and the sink."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
@@ -38,9 +38,11 @@ class Call:
         *,
         kv_cache: str | None,
         wants_lse: bool,
+        check_backward: Callable[[], None],
     ) -> None:
         self.transport, self.route, self.ulysses, self.params, self.backend = transport, route, ulysses, params, backend
         self.cached, self.wants_lse = KV_CACHES[kv_cache], wants_lse
+        self.check_backward = check_backward
         self.lse: Tensor | None = None
 
     def run(self, query: Tensor, key: Tensor, value: Tensor, sink: Tensor | None, *, record: bool) -> Tensor:
@@ -84,8 +86,7 @@ class Call:
             wait = ulysses.queries_to_heads(cast(grad_out, query.dtype))
             feeds = list(map(self._second_feed, kept, self.cached))
             grad_out = wait()
-            given_out = out if self.params.keeps_float32_output else cast(out, query.dtype)
-            grad_query, *grad_kv = executor.backward(query, given_out, lse, grad_out, *feeds)
+            grad_query, *grad_kv = executor.backward(query, out, lse, grad_out, *feeds)
             waits = [ulysses.queries_to_tokens(cast(grad_query, query.dtype))]
             waits += [ulysses.key_gradient_to_tokens(gradient, query.dtype) for gradient in grad_kv]
             grads = [wait() for wait in waits]
@@ -149,6 +150,7 @@ class _Attention(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.call.check_backward()
         tensors = iter(saved_tensors(ctx))
         team, *kept, extras = ([next(tensors) if present else None for present in group] for group in ctx.layout)
         grads = ctx.call.backward(grad_out, team, kept, *extras)

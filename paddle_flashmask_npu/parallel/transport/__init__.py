@@ -4,15 +4,14 @@ from typing import Any
 
 from .base import Transport, Wait
 from .gloo import GlooTransport
-from .groups import checked_group, checked_overlap_group
+from .groups import checked_overlap_group
 from .streams import StreamTransport
 
 __all__ = ["Transport", "Wait", "connect"]
 
 
 def connect(group: Any, overlap_group: Any) -> Transport:
-    """The transport for the arguments of `ContextParallel`. It sends nothing yet."""
-    group = checked_group(group)
+    """The transport for a checked group. It sends nothing yet."""
     overlap_group = checked_overlap_group(overlap_group, group)
     if group is None:
         return Transport()

@@ -18,15 +18,37 @@ def checked_group(group: Any) -> Any:
     if group is None:
         return _world()
     if isinstance(group, str) and group == "sep":
-        topology = getattr(fleet.fleet, "_hcg", None)
-        if topology is None:
-            raise ValueError("group='sep' needs fleet.init, with a sep_degree in its hybrid_configs, to come first")
-        return topology.get_sep_parallel_group() if topology.get_sep_parallel_world_size() > 1 else None
+        return _sep_group()
     if not isinstance(group, Group):
         raise TypeError(f"group must be a paddle.distributed group, 'sep' or None for all ranks, got {group!r:.60}")
     if group.rank < 0 and group.ranks != [dist.get_rank()]:
         raise ValueError(f"group must include this rank, {dist.get_rank()}, got one of ranks {group.ranks}")
     return group if group.nranks > 1 else None
+
+
+def is_fleets_sep_group(group: Group | None) -> bool:
+    """Return whether the group has the ranks of fleet's sep group, over which fleet's optimizer sums gradients."""
+    topology = getattr(fleet.fleet, "_hcg", None)
+    if group is None or topology is None or topology.get_sep_parallel_world_size() == 1:
+        return False
+    return sorted(group.ranks) == sorted(topology.get_sep_parallel_group().ranks)
+
+
+def _sep_group() -> Group | None:
+    """Return fleet's sep group, or None if its ``sep_degree`` is 1."""
+    topology = getattr(fleet.fleet, "_hcg", None)
+    if topology is None:
+        raise ValueError("group='sep' needs fleet.init, with a sep_degree in its hybrid_configs, to come first")
+    if topology.get_sep_parallel_world_size() > 1:
+        return topology.get_sep_parallel_group()
+    cp_degree = getattr(fleet.fleet, "cp_degree", 1)  # Older versions of Paddle have none.
+    if cp_degree > 1:
+        raise ValueError(
+            f"group='sep' needs fleet's sep_degree, got sep_degree=1 and cp_degree={cp_degree}; set "
+            f"sep_degree={cp_degree} in its place, or, with expert parallelism, pass the group "
+            "fleet.get_hybrid_communicate_group().get_context_parallel_group()"
+        )
+    return None
 
 
 def checked_overlap_group(overlap_group: Any, group: Any) -> Any:
