@@ -14,7 +14,7 @@ TENSOR = "Q5q"
 CALL = Struct(f"7qdqQ{TENSOR * 4}Q")
 GRADIENTS = Struct(TENSOR * 4)
 _MASK = Struct("2Q4q")
-_TERMS = Struct("3Q d 2Q4q Q2q Q4q d4q")
+_TERMS = Struct("3Q d 2Q4q Q2q Q2q Q4q d4q")
 _SELECTION = Struct("3Q2q")
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
@@ -29,7 +29,11 @@ def mask_record(mask: FlashMask) -> bytes:
 
 
 def terms_record(
-    params: AttentionParams, query: Tensor, bias: Tensor | None, grad_bias: Tensor | None = None
+    params: AttentionParams,
+    query: Tensor,
+    bias: Tensor | None,
+    grad_bias: Tensor | None = None,
+    origins: Tensor | None = None,
 ) -> bytes | None:
     """None for a call with no score term and no dropout. The bias and its gradient are contiguous float32."""
     slopes, blocks, dropout, at = params.alibi_slopes, params.block_mask, params.dropout, params.positions
@@ -41,6 +45,7 @@ def terms_record(
     else:
         fields += [bias.data_ptr(), 0 if grad_bias is None else grad_bias.data_ptr(), *_broadcast_strides(bias.shape)]
     fields += [0] * 3 if slopes is None else [slopes.data_ptr(), _broadcast_strides(slopes.shape)[0], params.alibi_sqrt]
+    fields += [0] * 3 if origins is None else [origins.data_ptr(), *origins.strides[:2]]
     if blocks is None:
         fields += [0, 0, 0, 0, 1]
     else:

@@ -10,6 +10,7 @@ from paddle import Tensor
 
 from ..._core.tensors import full, without_autocast
 from ..contract import AttentionParams, Gradients
+from ..distant_rows import AlibiOrigins, find_origins
 from ..merge import LOWEST, softmax_weight
 from .tiling import Tile, Tiling
 
@@ -27,7 +28,22 @@ class _Keys(NamedTuple):
 def forward(
     query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, *, float32_out: bool = False
 ) -> tuple[Tensor, Tensor]:
-    tiling, outs, lses = Tiling(query, params), [], []
+    out, lse = _forward(query, key, value, params, float32_out)
+    if params.alibi_slopes is not None and (origins := find_origins(lse, query, params)):
+        out, shifted_lse = _forward(query, key, value, params, float32_out, origins)
+        lse = origins.true_lse(shifted_lse)
+    return out, lse
+
+
+def _forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    params: AttentionParams,
+    float32_out: bool,
+    origins: AlibiOrigins | None = None,
+) -> tuple[Tensor, Tensor]:
+    tiling, outs, lses = Tiling(query, params, origins), [], []
     for b, batch in enumerate(tiling.batches):
         keys_of = _key_pieces(key[batch], value[batch], tiling, query.shape[2])
         strips = [
@@ -74,7 +90,10 @@ def backward(
     *,
     float32_out: bool = False,
 ) -> Gradients:
-    tiling, dtype, kv_heads = Tiling(query, params), "float32" if float32_out else query.dtype, key.shape[2]
+    origins = None if params.alibi_slopes is None else find_origins(lse, query, params)
+    if origins is not None:
+        lse = origins.shifted_lse(lse, _forward(query, key, value, params, False, origins)[1])
+    tiling, dtype, kv_heads = Tiling(query, params, origins), "float32" if float32_out else query.dtype, key.shape[2]
     grad_bias = _BiasGradient(params.bias, tiling) if params.bias_needs_grad else None
     results = []
     for b, batch in enumerate(tiling.batches):
@@ -96,7 +115,8 @@ def backward(
                 d_logits = _where(visible, weights * (d_weights - expected), 0)
                 if grad_bias is not None:
                     grad_bias.add(d_logits, b, r, column)
-                d_logits = _times(d_logits, cap_slope)
+                if cap_slope is not None:
+                    d_logits = _where(visible, d_logits * cap_slope, 0)  # A hidden pair's slope may be NaN.
                 grad_q[r] = grad_q[r] + _per_head(d_logits, keys.key) * params.scale
                 grad_k[column] = grad_k[column] + _per_key_head(d_logits, q, kv_heads)
                 grad_v[column] = grad_v[column] + _per_key_head(_times(weights, factors), d_out, kv_heads)
@@ -117,18 +137,47 @@ class _BiasGradient:
             )
         )
         self._sums = [
-            [[full([b, bias.shape[1], r, c], 0, paddle.float32, bias.place) for c in columns] for r in rows]
+            [
+                [_CompensatedSum(full([b, bias.shape[1], r, c], 0, paddle.float32, bias.place)) for c in columns]
+                for r in rows
+            ]
             for b in batches
         ]
 
     def add(self, d_logits: Tensor, batch: int, row: int, column: int) -> None:
         axes = [axis for axis, shared in enumerate(self._shared) if shared]
         batch, _, row, column = (0 if axis in axes else at for axis, at in enumerate((batch, 0, row, column)))
-        sums = self._sums[batch][row]
-        sums[column] = sums[column] + (d_logits.sum(axis=axes, keepdim=True) if axes else d_logits)
+        for axis in axes:
+            d_logits = _pairwise_sum(d_logits, axis)
+        self._sums[batch][row][column].add(d_logits)
 
     def whole(self) -> Tensor:
-        return paddle.concat([paddle.concat([paddle.concat(row, 3) for row in rows], 2) for rows in self._sums])
+        return paddle.concat(
+            [paddle.concat([paddle.concat([tile.total for tile in row], 3) for row in rows], 2) for rows in self._sums]
+        )
+
+
+class _CompensatedSum:
+    """Kahan's running sum, whose error doesn't grow with the number of terms. Not every device has float64."""
+
+    def __init__(self, zeros: Tensor) -> None:
+        self.total = zeros
+        self._excess = zeros
+
+    def add(self, term: Tensor) -> None:
+        corrected = term - self._excess
+        total = self.total + corrected
+        self._excess = (total - self.total) - corrected
+        self.total = total
+
+
+def _pairwise_sum(terms: Tensor, axis: int) -> Tensor:
+    """Sum along an axis, which is kept. Paddle may add in one chain, whose error grows with its length."""
+    length = terms.shape[axis]
+    if length <= 512:
+        return terms.sum(axis=axis, keepdim=True)
+    first, second = paddle.split(terms, [length // 2, length - length // 2], axis)
+    return _pairwise_sum(first, axis) + _pairwise_sum(second, axis)
 
 
 def _logits(

@@ -12,6 +12,7 @@ from ..._core.tensors import on_device
 from ...masks import FlashMask
 from ...masks.tiles import BLOCK, live_tiles
 from ..contract import AttentionParams
+from ..distant_rows import AlibiOrigins
 
 TILE_CELLS = 2**20
 """The most scores that a tile holds over its batch rows and heads, unless it is already the smallest."""
@@ -33,7 +34,8 @@ def cut(tensor: Tensor, *spans: slice | None) -> Tensor:
 class Tiling:
     """Batch rows that share a mask are worked on together, as one of the ``batches``."""
 
-    def __init__(self, query: Tensor, params: AttentionParams) -> None:
+    def __init__(self, query: Tensor, params: AttentionParams, origins: AlibiOrigins | None = None) -> None:
+        self._origins = origins
         mask, positions, place = params.mask, params.positions, query.place
         batch, _, heads, _ = query.shape
         together = batch if mask.shape[0] == 1 else 1
@@ -83,6 +85,15 @@ class Tiling:
 
     def visible(self, tile: Tile) -> Tensor | None:
         """Booleans that broadcast to ``[batch, heads, rows, columns]``, or None if all are True."""
+        visible = self._unmasked(tile)
+        if self._params.bias is None:
+            return visible
+        # Adding -inf would not hide a score of NaN or +inf.
+        bias = cut(self._params.bias, tile.batch, None, tile.rows, tile.columns).astype("float32")
+        allowed = bias != float("-inf")
+        return allowed if visible is None else visible & allowed
+
+    def _unmasked(self, tile: Tile) -> Tensor | None:
         if tile.whole:
             return None
         rows = self._local_rows[tile.rows].unsqueeze(-1)
@@ -105,6 +116,11 @@ class Tiling:
             offsets = self._diagonal[tile.rows].unsqueeze(-1) - self._global_columns[tile.columns]
             distance = offsets.astype("float32").abs()
             distance = distance.sqrt() if self._params.alibi_sqrt else distance
+            if self._origins is not None:
+                origins = self._origins.distances[tile.batch, :, tile.rows].unsqueeze(-1)
+                excess = (paddle.maximum(offsets, -offsets) - origins.astype("int64")).astype("float32")
+                roots = distance + origins.astype("float32").sqrt()
+                distance = excess / roots.clip(min=1.0) if self._params.alibi_sqrt else excess
             logits = logits - cut(slopes, tile.batch).unsqueeze([2, 3]) * distance
         return logits
 

@@ -16,7 +16,8 @@ class Backward {
         chains_(call.batch * call.kv_heads),
         teams_per_chain_(teams_.count / chains_),
         block_(choose_block(mask)),
-        state_(call, grads) {}
+        state_(call, grads),
+        grad_bias_(call, terms) {}
 
   void run() {
     const std::vector<Summary> summaries = summarise_blocks();
@@ -27,8 +28,9 @@ class Backward {
     if (strides && !strides[3]) team.threads = 1;
     const int64_t step = chains_collide ? 1 : chains_;
     for (int64_t first = 0; first < chains_; first += step)
-      run_tasks(team, heaviest_first({first, first + step}, summaries));
+      run_tasks(team, {first, first + step}, heaviest_first({first, first + step}, summaries));
     state_.finish();
+    grad_bias_.finish();
   }
 
  private:
@@ -88,15 +90,15 @@ class Backward {
   }
 
   // A position in a chain counts the slots of its teams, one team after another.
-  void run_tasks(const Call& team, const std::vector<Task>& tasks) const {
-    Turns turns(tasks.size(), chains_, [&](int64_t number) {
+  void run_tasks(const Call& team, Range chains, const std::vector<Task>& tasks) {
+    Turns turns(tasks.size(), chains.size(), [&](int64_t number) {
       const auto& [chain, keys, summary] = tasks[number];
       const int64_t last = (teams_per_chain_ - 1) * teams_.slots + summary.rows.last * teams_.size;
-      return summary.rows.empty() ? Turns::Span{chain, 0, 0}
-                                  : Turns::Span{chain, summary.rows.first * teams_.size, last};
+      return summary.rows.empty() ? Turns::Span{chain - chains.first, 0, 0}
+                                  : Turns::Span{chain - chains.first, summary.rows.first * teams_.size, last};
     });
     share_tasks(team, tasks.size(), [&] {
-      return [&, block = std::make_unique<KeyBlock>(call_, grads_, terms_, state_, block_),
+      return [&, block = std::make_unique<KeyBlock>(call_, grads_, terms_, state_, &grad_bias_, block_),
               turn = Turns::Taker(turns, team.threads)](int64_t number) mutable {
         const Task& task = tasks[number];
         turn.start(number);
@@ -135,6 +137,7 @@ class Backward {
   const Teams teams_;
   const int64_t chains_, teams_per_chain_, block_;
   const QueryState state_;
+  BiasGradient grad_bias_;
 };
 
 }  // namespace flashmask

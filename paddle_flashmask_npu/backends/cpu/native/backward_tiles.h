@@ -2,6 +2,7 @@
 // recomputation of the weights.
 #pragma once
 
+#include "bias_gradient.h"
 #include "forward_tiles.h"
 #include "query_tile.h"
 #include "visibility.h"
@@ -35,12 +36,14 @@ class KeyBlock {
  public:
   QueryTile tile;
 
-  KeyBlock(const Call& call, const Gradients& grads, const Terms* terms, const QueryState& state, int64_t capacity)
+  KeyBlock(const Call& call, const Gradients& grads, const Terms* terms, const QueryState& state,
+           BiasGradient* grad_bias, int64_t capacity)
       : tile(call),
         call_(call),
         grads_(grads),
         terms_(terms),
         state_(state),
+        grad_bias_(grad_bias),
         capacity_(round_up(capacity, kPanel)),
         values_at_(panel_size(cells_for(call.dim))),
         grad_keys_at_(values_at_ + panel_size(cells_for(call.value_dim))),
@@ -114,7 +117,7 @@ class KeyBlock {
   }
 
   void finish() const {
-    store_gradient(grads_.key, int(call_.dim), grad_keys_at_, float(call_.scale));
+    store_gradient(grads_.key, int(call_.dim), grad_keys_at_, call_.qk_scale());
     store_gradient(grads_.value, int(call_.value_dim), grad_values_at_, 1);
   }
 
@@ -138,7 +141,7 @@ class KeyBlock {
     float *const weights = grids_, *const grads = weights + kQueryTile * kPanel, *const panel = storage_of(number);
 
     multiply<Layout::kByRows>(
-        {tile.queries + first * tile.stride, tile.stride, panel, weights, kPanel, cells_for(dim), float(call_.scale)},
+        {tile.queries + first * tile.stride, tile.stride, panel, weights, kPanel, cells_for(dim), call_.qk_scale()},
         count, vectors);
     multiply<Layout::kByRows>({tile.grad_out + first * tile.out_stride, tile.out_stride, panel + values_at_, grads,
                                kPanel, cells_for(value_dim)},
@@ -189,8 +192,8 @@ class KeyBlock {
     if (terms.dropout)
       grid.each_vector([&](int, int, int at) { store(weights + at, load(weights + at) * load(factors + at)); });
     for (int n = 0; terms.grad_bias && n < grid.lines().size(); ++n) {
-      for (int lane = 0; lane < keys; ++lane)
-        terms.grad_bias[grid.bias_index(terms, int(grid.lines().first) + n, lane)] += grads[n * kPanel + lane];
+      const int line = int(grid.lines().first) + n;
+      grad_bias_->add(grads + n * kPanel, keys, [&](int lane) { return grid.bias_index(terms, line, lane); });
     }
     if (terms.softcap) {
       grid.each_vector([&](int, int, int at) {
@@ -245,6 +248,7 @@ class KeyBlock {
   const Gradients& grads_;
   const Terms* terms_;
   const QueryState& state_;
+  BiasGradient* const grad_bias_;
   const int64_t capacity_, values_at_, grad_keys_at_, grad_values_at_, panel_size_;
   const int row_stride_;
   const std::unique_ptr<KeyPanel[]> panels_;

@@ -1,7 +1,10 @@
 // What Python hands over; records.py writes these layouts. Every field takes 8 bytes, and strides count elements.
 #pragma once
 
+#include <algorithm>
+#include <cfloat>
 #include <cstdint>
+#include <cstring>
 
 namespace flashmask {
 
@@ -26,6 +29,18 @@ struct Call {
   const int32_t* interrupt;  // Null, or a flag that another thread sets to end the call early.
   Tensor query, key, value, out;
   float* lse;  // [batch, heads, queries]
+
+  // q.k can overflow where scale * q.k does not. So the scale is applied in two factors. The queries are multiplied
+  // by a power of two as they are loaded, which rounds nothing, and the products by the rest: 0.1 = 1/16 * 1.6.
+  float query_scale() const {
+    float power = float(scale);
+    uint32_t bits;
+    std::memcpy(&bits, &power, sizeof bits);
+    bits &= 0x7F800000;  // The exponent alone.
+    std::memcpy(&power, &bits, sizeof bits);
+    return std::clamp(power, FLT_MIN, 1.f);
+  }
+  float qk_scale() const { return float(scale) / query_scale(); }
 
   int64_t group() const { return heads / kv_heads; }
   int64_t lse_index(int64_t b, int64_t row, int64_t head) const { return (b * heads + head) * queries + row; }
@@ -53,6 +68,8 @@ struct Terms {
   int64_t bias_strides[4];
   const float* slopes;
   int64_t slopes_batch_stride, alibi_sqrt;
+  const int32_t* origins;  // Null, or [batch, heads, queries]; see backends/distant_rows.py.
+  int64_t origins_batch_stride, origins_head_stride;
   const uint8_t* blocks;
   int64_t blocks_batch_stride, blocks_head_stride, blocks_row_stride, heads_per_blocks_head;
   double dropout;

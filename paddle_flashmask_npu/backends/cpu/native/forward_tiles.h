@@ -67,6 +67,7 @@ class QueryPanel {
   static int64_t storage_size(const Call& call) { return panel_size(cells_for(call.dim)) + panel_size(call.value_dim); }
 
   void start(const Call& call, int64_t batch, float* storage, const PanelScratch& scratch) {
+    const float query_scale = call.query_scale();
     queries_ = storage;
     out_ = storage + panel_size(cells_for(call.dim));
     for (int first = 0; first < slots.count; first += kLanes) {
@@ -74,7 +75,7 @@ class QueryPanel {
         const int ahead = std::min(n + kRowsAhead, slots.count - 1);
         prefetch_row(call.query, batch, slots.row[ahead], slots.head[ahead], call.dim);
         load_row(call.query, batch, slots.row[n], slots.head[n], call.dim,
-                 scratch.rows + (n - first) * scratch.row_stride);
+                 scratch.rows + (n - first) * scratch.row_stride, query_scale);
       }
       pack_into_panel(scratch.rows, scratch.row_stride, call.dim, queries_ + first);
     }
@@ -89,7 +90,7 @@ class QueryPanel {
     const int first = int(grid.lines().first), count = grid.lines().size();
     float* const scores = scratch.scores;
     multiply<Layout::kByRows>({tile.key_rows + first * tile.key_stride, tile.key_stride, queries_, scores, kPanel,
-                               cells_for(call.dim), float(call.scale)},
+                               cells_for(call.dim), call.qk_scale()},
                               count, grid.vectors());
     if (terms) grid.add_terms(*terms, scores);
     if (!whole) grid.hide_masked(scores);

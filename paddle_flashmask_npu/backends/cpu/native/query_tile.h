@@ -89,6 +89,7 @@ class QueryTile {
         grad_out_down(grad_out + (kPack - 1) * kQueryTile * out_stride) {}
 
   void load_rows(const Call& call, const Gradients& grads, const QueryState& state, int64_t batch) {
+    const float query_scale = call.query_scale();
     for (int n = 0; n < slots.count; ++n) {
       const int ahead = std::min(n + kRowsAhead, slots.count - 1);
       prefetch_row(call.query, batch, slots.row[ahead], slots.head[ahead], call.dim);
@@ -97,7 +98,7 @@ class QueryTile {
       float *const query = queries + n * stride, *const out = grad_out + n * out_stride;
       lse[n] = std::max(call.lse[index], kLowest);
       expected[n] = state.expected(index);
-      const bool finite = load_row(call.query, batch, row, head, call.dim, query);
+      const bool finite = load_row(call.query, batch, row, head, call.dim, query, query_scale);
       if (!load_row(grads.out, batch, row, head, call.value_dim, out) || !finite) {
         // As for keys: the NaN must reach the keys that this row sees, and no others.
         clear(query, call.dim);

@@ -75,12 +75,13 @@ __attribute__((noinline)) inline Floats gather(const char* from, int64_t stride,
 }
 
 // Fills whole vectors, with zeros past `count`. Returns whether every number is finite.
-FLASHMASK_INLINE bool load_row(const Tensor& tensor, int64_t batch, int64_t token, int64_t head, int count, float* to) {
+FLASHMASK_INLINE bool load_row(const Tensor& tensor, int64_t batch, int64_t token, int64_t head, int count, float* to,
+                               float scale = 1) {
   const char* const from = tensor.row(batch, token, head);
   return with_dtype(tensor.dtype, [&](int size, auto read, auto) __attribute__((always_inline)) {
     Ints strange{};
     const auto put = [&](int at, Floats x) {
-      store(to + at, x);
+      store(to + at, x * scale);
       strange |= Ints(x * 0);
     };
     const int adjacent = tensor.dim_stride == 1 ? count : 0;

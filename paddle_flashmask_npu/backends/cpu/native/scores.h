@@ -17,7 +17,7 @@ struct Slots {
   int count;
   int32_t row[kCapacity], head[kCapacity];
   int32_t rank[kCapacity];  // What the keys' runs are compared with. It ascends. Under a FlashMask it is the row.
-  int32_t diagonal[kCapacity];
+  int32_t diagonal[kCapacity], origin[kCapacity];
   float slope[kCapacity];
   uint32_t code[kCapacity];
   int64_t bias_offset[kCapacity], blocks_offset[kCapacity];
@@ -41,6 +41,7 @@ struct Slots {
       const int32_t global_row = t.rows[row[n]];
       diagonal[n] = t.diagonal[row[n]];
       slope[n] = t.slopes ? t.slopes[batch * t.slopes_batch_stride + head[n]] : 0;
+      if (t.origins) origin[n] = t.origins[batch * t.origins_batch_stride + head[n] * t.origins_head_stride + row[n]];
       code[n] = mix(mix(mix(uint32_t(t.row_key + batch)) + uint32_t(t.first_head + head[n])) + uint32_t(global_row));
       bias_offset[n] = batch * t.bias_strides[0] + head[n] * t.bias_strides[1] + row[n] * t.bias_strides[2];
       blocks_offset[n] = batch * t.blocks_batch_stride + head[n] / t.heads_per_blocks_head * t.blocks_head_stride +
@@ -101,10 +102,23 @@ class Grid {
     if (terms.bias) {
       each_vector([&](int line, int lane, int at) {
         const auto bias = [&](int n) { return terms.bias[bias_index(terms, line, lane + n)]; };
-        store(scores + at, load(scores + at) + each_lane<Floats>(bias));
+        const Floats biases = each_lane<Floats>(bias);
+        // Adding -inf would not hide a score of NaN or +inf.
+        store(scores + at, select(biases == -kInfinity, biases, load(scores + at) + biases));
       });
     }
-    if (terms.slopes) {
+    if (terms.origins) {
+      each_vector([&](int line, int lane, int at) {
+        const Ints offset = of_slots(slots_.diagonal, line, lane) - of_keys(keys_.column, line, lane);
+        const Ints distance = select(offset < 0, -offset, offset), origin = of_slots(slots_.origin, line, lane);
+        Floats excess = to_floats(distance - origin);
+        if (terms.alibi_sqrt) {
+          const Floats distance_root = root(to_floats(distance));
+          excess = select(origin == 0, distance_root, excess / (distance_root + root(to_floats(origin))));
+        }
+        store(scores + at, load(scores + at) - of_slots(slots_.slope, line, lane) * excess);
+      });
+    } else if (terms.slopes) {
       each_vector([&](int line, int lane, int at) {
         Floats distance =
             magnitude(to_floats(of_slots(slots_.diagonal, line, lane) - of_keys(keys_.column, line, lane)));

@@ -93,7 +93,7 @@ class SelectedBackward {
     });
     const int64_t capacity = std::min({selection_.block_size, kMostKeys, call_.keys});
     share_tasks(call_, tasks_.size(), [&] {
-      return [&, block = std::make_unique<KeyBlock>(call_, grads_, nullptr, state_, capacity),
+      return [&, block = std::make_unique<KeyBlock>(call_, grads_, nullptr, state_, nullptr, capacity),
               turn = Turns::Taker(turns, call_.threads)](int64_t number) mutable {
         turn.start(number);
         run_task(tasks_[number], *block, turn);
