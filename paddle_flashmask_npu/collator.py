@@ -1,5 +1,6 @@
 """A collator that packs samples into one row, in the form that a trainer's models take."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,16 +9,15 @@ import numpy as np
 from ._batching.documents import (
     IGNORED_LABEL,
     POSITION_AXES,
-    documents_from_pad_id,
-    positions_by_row,
-    require_batch,
     tail_positions,
     tail_size,
     token_axis,
     token_id,
 )
-from ._batching.samples import INDICES, MEDIA_FIELDS, Segment, as_fields, read_sample
-from ._core.checks import MAX_TOKENS, check_bool, check_choice, check_int, host_array, integer_array
+from ._batching.fields import INDICES, MEDIA_FIELDS, as_fields, dropped_token_fields
+from ._batching.padded import split_padded_batch
+from ._batching.samples import Segment, read_sample
+from ._core.checks import MAX_TOKENS, check_bool, check_choice, check_int, host_array
 
 __all__ = ["FlashMaskCollator"]
 
@@ -66,6 +66,7 @@ class FlashMaskCollator:
         self._shift_labels = check_bool("shift_labels", shift_labels)
         self._prefix_lm = check_bool("prefix_lm", prefix_lm)
         self._preference = check_bool("preference", preference)
+        self._warned_fields: set[str] = set()
         if prefix_lm and trainer == "paddlenlp":
             raise ValueError(
                 "prefix_lm=True needs four indices a token, and PaddleNLP's models carry one and are always causal; "
@@ -75,7 +76,7 @@ class FlashMaskCollator:
     def __call__(self, samples: Sequence[Any] | Mapping[str, Any]) -> dict[str, np.ndarray]:
         if isinstance(samples, Mapping):
             with_media = [as_fields(samples)]
-            rows = _split_padded_batch(with_media[0], self._pad_token_id)
+            rows = split_padded_batch(with_media[0], self._pad_token_id)
         elif isinstance(samples, Sequence | np.ndarray) and np.iterable(samples):
             with_media = rows = [as_fields(sample) for sample in samples]
         else:
@@ -83,7 +84,28 @@ class FlashMaskCollator:
         segments = [segment for number, row in enumerate(rows) if (segment := self._read(number, row))]
         if not segments:
             raise ValueError(f"The batch of {len(rows)} samples has no real token. It needs at least one.")
+        self._warn_of_dropped_fields(rows)
         return self._join(segments) | _join_media(with_media)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_warned_fields"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        FlashMaskCollator.__init__(self)  # An option that is newer than the pickle takes its default.
+        vars(self).update(state)
+
+    def _warn_of_dropped_fields(self, samples: list[Mapping[str, Any]]) -> None:
+        """Name each per-token field that the packed row leaves out, once in this collator's life."""
+        for sample in samples:
+            for name in dropped_token_fields(sample):
+                if name not in self._warned_fields:
+                    warnings.warn(
+                        f"FlashMaskCollator drops the field {name!r}, which has a value for each token. If it chooses "
+                        "the tokens to train on, name it loss_mask. If it numbers documents, name it seq_idx. "
+                        "Otherwise remove it from the samples.",
+                        stacklevel=3,
+                    )
+                    self._warned_fields.add(name)
 
     def _read(self, number: int, fields: Mapping[str, Any]) -> Segment | None:
         try:
@@ -167,22 +189,3 @@ def _join_media(samples: list[Mapping[str, Any]]) -> dict[str, np.ndarray]:
         if parts:
             joined[name] = np.concatenate(parts)
     return joined
-
-
-def _split_padded_batch(batch: Mapping[str, Any], pad_token_id: int) -> list[Mapping[str, Any]]:
-    """The rows of a padded batch as samples, each with an ``attention_mask``."""
-    if "input_ids" not in batch:
-        raise ValueError(f"A padded batch needs input_ids, got {list(batch)}. Put a single sample in a list.")
-    ids = integer_array("input_ids", batch["input_ids"])
-    require_batch("input_ids", ids.shape)
-    names = ("labels", "attention_mask", "prompt_length", INDICES)
-    columns = {"input_ids": ids} | {name: host_array(name, batch[name]) for name in names if name in batch}
-    if "attention_mask" not in columns:
-        columns["attention_mask"] = np.zeros(ids.shape, bool)
-        columns["attention_mask"].flat[documents_from_pad_id(ids, pad_token_id).indices] = True
-    if "position_ids" in batch:
-        columns["position_ids"] = positions_by_row(integer_array("position_ids", batch["position_ids"]), ids.shape)
-    for name, column in columns.items():
-        if column.shape[:1] != ids.shape[:1]:
-            raise ValueError(f"{name} must have the {len(ids)} rows of input_ids, got shape {list(column.shape)}")
-    return [{name: column[row] for name, column in columns.items()} for row in range(len(ids))]

@@ -9,14 +9,10 @@ import numpy as np
 import paddle
 
 from ._batching.bins import fill_rows
-from ._batching.samples import cut_sample
-from ._core.arrays import concat_ranges
-from ._core.checks import MAX_TOKENS, check_bool, check_choice, check_int, integer_list
+from ._batching.pieces import Pieces, cut_sample, plan_pieces
+from ._core.checks import check_bool, check_int
 
 __all__ = ["PackedBatchSampler", "pack_documents"]
-
-_TOO_LONG = ("error", "split", "truncate")
-_MAX_ADDED_PIECES = 2**24
 
 
 def pack_documents(lengths: Any, capacity: int, *, too_long: str = "error") -> list[list[int]]:
@@ -31,7 +27,7 @@ def pack_documents(lengths: Any, capacity: int, *, too_long: str = "error") -> l
     Returns:
         The document numbers of each row.
     """
-    pieces = _Pieces(lengths, capacity, too_long)
+    pieces = plan_pieces(lengths, capacity, too_long)
     order, bounds = fill_rows(pieces.lengths, pieces.capacity)
     documents = pieces.documents[order].tolist()
     return [documents[start:stop] for start, stop in pairwise(bounds.tolist())]
@@ -73,7 +69,7 @@ class PackedBatchSampler(paddle.io.DistributedBatchSampler):
         self.shuffle, self.drop_last = check_bool("shuffle", shuffle), check_bool("drop_last", drop_last)
         self.batch_size = 1
         self._seed = check_int("seed", seed)
-        self._pieces = _Pieces(lengths, capacity, too_long)
+        self._pieces = plan_pieces(lengths, capacity, too_long)
         if not self._pieces.lengths.any():
             raise ValueError("lengths must list at least one document that is not empty")
         self._order, bounds = fill_rows(self._pieces.lengths, self._pieces.capacity)
@@ -109,29 +105,8 @@ class PackedBatchSampler(paddle.io.DistributedBatchSampler):
         return (order[self._bounds[row] : self._bounds[row + 1]].tolist() for row in own_rows)
 
 
-class _Pieces:
-    """The documents, cut to fit a row. Piece ``i`` is the head of document ``i``; any further pieces follow those."""
-
-    def __init__(self, lengths: Any, capacity: int, too_long: str) -> None:
-        self.capacity = capacity = check_int("capacity", capacity, minimum=1, maximum=MAX_TOKENS)
-        self.whole_lengths = whole = integer_list("lengths", lengths, maximum=2**40)
-        check_choice("too_long", too_long, _TOO_LONG)
-        long = np.flatnonzero(whole > capacity)
-        if long.size and too_long == "error":
-            raise ValueError(
-                f"lengths has {long.size} over the capacity of {capacity}, first document {long[0]} with "
-                f"{whole[long[0]]} tokens; raise capacity, or pass too_long='split' or too_long='truncate'"
-            )
-        added = (whole[long] - 1) // capacity * (too_long == "split")
-        if added.sum(dtype=float) > _MAX_ADDED_PIECES:
-            raise ValueError(f"capacity={capacity} would cut more than {_MAX_ADDED_PIECES} extra pieces; raise it")
-        self.documents = np.append(np.arange(len(whole)), np.repeat(long, added))
-        self.starts = np.append(np.zeros_like(whole), concat_ranges(1, added) * capacity)
-        self.lengths = np.minimum(whole[self.documents] - self.starts, capacity)
-
-
 class _CutDataset(paddle.io.Dataset):
-    def __init__(self, dataset: Any, pieces: _Pieces) -> None:
+    def __init__(self, dataset: Any, pieces: Pieces) -> None:
         self._dataset, self._pieces = dataset, pieces
 
     def __len__(self) -> int:

@@ -12,12 +12,12 @@ from einops import rearrange
 from ._batching.documents import (
     IGNORED_LABEL,
     POSITION_AXES,
-    aligned_with_ids,
     documents_from_mask,
     documents_from_pad_id,
     next_token_labels,
     pack_positions,
     require_batch,
+    require_shape,
     tail_positions,
     tail_size,
     token_axis,
@@ -166,7 +166,7 @@ def prepare_flashmask_inputs(
         "raw_input_shape": list(padded_ids.shape),
     }
     if labels is not None:
-        aligned = documents.pack(aligned_with_ids("labels", integers("labels", labels), padded_ids.shape))
+        aligned = documents.pack(require_shape("labels", integers("labels", labels), padded_ids.shape))
         result["shift_labels"] = row(next_token_labels(aligned, documents.bounds[1:] - 1), fill=IGNORED_LABEL)
     if check_bool("return_lengths", return_lengths):
         result["cu_seqlens"] = host_tensor(documents.bounds)

@@ -196,7 +196,7 @@ def test_in_data_loader_workers():
         ([{"input_ids": [1, 2], "labels": [1]}], {}, ValueError, r"labels.*\[2\], got \[1\]"),
         ([{"input_ids": [1, 2, 3], "labels": [-100, 3, 4]}], {}, ValueError, "pass shift_labels=False"),
         ([{"input_ids": [1, 2], "labels": [1, 2]}], {"shift_labels": False}, ValueError, "pass shift_labels=True"),
-        ([{"input_ids": [1, 2], "attention_mask": np.tri(2, dtype=bool)}], {}, ValueError, "attention_mask"),
+        ([{"input_ids": [1, 2], "attention_mask": np.ones((2, 2), bool)}], {}, ValueError, "attention_mask"),
         ([{"input_ids": [1, 2], "prompt_length": 3}], {}, ValueError, "prompt_length must be in 0..2"),
         ([{"input_ids": [1, 2], "position_ids": [0, 0], "prompt_length": 1}], {}, ValueError, "one document"),
         ([{"input_ids": [1, 2, 3], "position_ids": np.ones((3, 3), int)}], {}, ValueError, "either way"),

@@ -43,26 +43,33 @@ class Documents:
         bounds = np.concatenate([self.bounds, np.setdiff1d(starts, self.bounds)])
         return Documents(self.shape, self.indices, np.sort(bounds).astype(np.int32))
 
+    def split_at_changes(self, numbers: np.ndarray) -> "Documents":
+        """Return the same tokens, with a document also starting wherever ``numbers`` (``[tokens]``) changes."""
+        return self.with_starts(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1)
+
 
 def documents_from_mask(attention_mask: np.ndarray, shape: tuple[int, ...]) -> Documents:
     """Read a mask in which 0 is padding, and 1, 2, 3... number the documents of a row."""
     if attention_mask.dtype.kind not in "biu":
         raise TypeError(f"attention_mask must be boolean or integer, got {attention_mask.dtype}; cast it to int32")
-    aligned_with_ids("attention_mask", attention_mask, shape)
+    require_shape("attention_mask", attention_mask, shape)
     rows = _rows_as_documents(attention_mask.astype(bool, copy=False), "attention_mask is 0 everywhere")
     if attention_mask.min() < 0:
         raise ValueError(f"attention_mask must hold 0 for padding and 1, 2, 3... elsewhere, got {attention_mask.min()}")
     if attention_mask.max() == 1:
         return rows
     numbers = rows.pack(attention_mask)
-    documents = rows.with_starts(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1)
+    documents = rows.split_at_changes(numbers)
     _refuse_interleaved(documents, numbers)
     return documents
 
 
-def documents_from_pad_id(input_ids: np.ndarray, pad_token_id: int) -> Documents:
-    """Take every ``pad_token_id`` as padding, with a warning where that is in doubt."""
-    rows = _rows_as_documents(input_ids != pad_token_id, f"input_ids holds only pad_token_id ({pad_token_id})")
+def documents_from_pad_id(input_ids: np.ndarray, pad_token_id: int, known_real: np.ndarray | None = None) -> Documents:
+    """Take every ``pad_token_id`` as padding, except where ``known_real`` is True. Warn where that is in doubt."""
+    real = input_ids != pad_token_id
+    if known_real is not None:
+        real |= known_real
+    rows = _rows_as_documents(real, f"input_ids holds only pad_token_id ({pad_token_id})")
     filled = np.flatnonzero(np.diff(rows.bounds))
     first, last = rows.bounds[filled], rows.bounds[filled + 1] - 1
     with_gaps = filled[rows.indices[last] - rows.indices[first] > last - first]
@@ -143,7 +150,7 @@ def require_batch(name: str, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} has shape {list(shape)}, and a padded batch holds at most {MAX_ROWS} tokens")
 
 
-def aligned_with_ids(name: str, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def require_shape(name: str, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if values.shape != shape:
         raise ValueError(f"{name} must have one value for each token, shape {list(shape)}, got {list(values.shape)}")
     return values

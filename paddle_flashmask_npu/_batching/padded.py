@@ -1,0 +1,97 @@
+"""Taking a padded batch apart into samples."""
+
+from typing import Any
+
+import numpy as np
+
+from .._core.checks import host_array, integer_array
+from .documents import IGNORED_LABEL, documents_from_pad_id, positions_by_row, require_batch, require_shape
+from .fields import (
+    CUMULATIVE_MARKS,
+    DOCUMENT_MARKS,
+    DOCUMENT_NUMBERS,
+    KNOWN_FIELDS,
+    LABELS,
+    LENGTH_MARKS,
+    LOSS_MASKS,
+    MEDIA_FIELDS,
+    NUMBER_MARKS,
+    Fields,
+    document_numbers,
+    nested_shape,
+    read_loss_mask,
+)
+
+
+def split_padded_batch(batch: Fields, pad_token_id: int) -> list[Fields]:
+    """Return the rows of a batch of ``[batch, length]`` fields as samples, each with an ``attention_mask``.
+
+    The samples leave out the image fields, which belong to the batch as a whole.
+    """
+    if "input_ids" not in batch:
+        raise ValueError(f"A padded batch needs input_ids, got {list(batch)}. Put a single sample in a list.")
+    ids = integer_array("input_ids", batch["input_ids"])
+    require_batch("input_ids", ids.shape)
+
+    by_row: dict[str, Any] = {}
+    flat_marks = {}
+    for name, value in batch.items():
+        shape = nested_shape(value)
+        if name in LENGTH_MARKS or name in CUMULATIVE_MARKS:
+            # One flat list runs through all the rows. Otherwise each row has a list, of its own length.
+            if len(shape) < 2:
+                flat_marks[name] = value
+            else:
+                by_row[name] = value
+        elif name == "position_ids":
+            by_row[name] = positions_by_row(integer_array(name, value), ids.shape)
+        elif name in NUMBER_MARKS or name not in KNOWN_FIELDS:
+            if shape[:1] == ids.shape[:1] and len(shape) > 1:
+                by_row[name] = value
+        elif name not in (*MEDIA_FIELDS, "prompt_ids", "answer_ids"):
+            by_row[name] = host_array(name, value)
+    for name, value in by_row.items():
+        if nested_shape(value)[:1] != ids.shape[:1]:
+            raise ValueError(
+                f"{name} must have the {len(ids)} rows of input_ids, got shape {list(nested_shape(value))}"
+            )
+
+    if "attention_mask" not in by_row:
+        marks_documents = bool(flat_marks) or not by_row.keys().isdisjoint(DOCUMENT_MARKS)
+        documents = documents_from_pad_id(ids, pad_token_id, _known_real(by_row, pad_token_id, marks_documents))
+        by_row["attention_mask"] = np.zeros(ids.shape, bool)
+        by_row["attention_mask"].flat[documents.indices] = True
+    if flat_marks:
+        by_row[DOCUMENT_NUMBERS] = _numbers_by_row(flat_marks, by_row)
+    return [{name: value[row] for name, value in by_row.items()} for row in range(len(ids))]
+
+
+def _known_real(batch: Fields, pad_token_id: int, marks_documents: bool) -> np.ndarray:
+    """Return boolean ``[batch, length]``: the tokens that other fields show to be real, even if they are the pad id.
+
+    Many models end a turn with their pad id. It is real where the loss masks train on it. A batch that marks its own
+    documents has no padding between a row's tokens, and none that has a label.
+    """
+    ids = batch["input_ids"]
+    trained = [read_loss_mask(name, batch[name], ids.shape) for name in LOSS_MASKS if name in batch]
+    if trained or marks_documents:
+        trained += [require_shape(name, batch[name], ids.shape) != IGNORED_LABEL for name in LABELS if name in batch]
+    real = np.logical_and.reduce(trained) if trained else np.zeros(ids.shape, bool)
+    if not marks_documents:
+        return real
+    real |= ids != pad_token_id
+    from_first = np.logical_or.accumulate(real, axis=1)
+    up_to_last = np.logical_or.accumulate(real[:, ::-1], axis=1)[:, ::-1]
+    return from_first & up_to_last
+
+
+def _numbers_by_row(flat_marks: Fields, batch: Fields) -> np.ndarray:
+    """Return ``[batch, length]`` document numbers, from lists of lengths that run through the flattened batch."""
+    shape = batch["input_ids"].shape
+    mask = batch["attention_mask"]
+    if mask.ndim > 2:  # In a dense mask, a real token sees itself.
+        mask = mask.diagonal(axis1=-2, axis2=-1).reshape(len(mask), -1)
+    real = require_shape("attention_mask", mask, shape).reshape(-1) != 0
+    numbers = document_numbers(flat_marks, real)
+    assert numbers is not None
+    return numbers.reshape(shape)
