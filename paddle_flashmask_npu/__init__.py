@@ -6,6 +6,8 @@ Names load on first use, so that the masks import without Paddle.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ._core import old_pickles as _old_pickles
+
 if TYPE_CHECKING:
     from . import masks
     from .alibi import alibi_bias, alibi_slopes
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from .pylayers import index_first_axis, index_put_first_axis
 
 __version__ = "0.1.0"
+
+_old_pickles.register_removed_modules()
 
 __all__ = [
     "FlashMask",
