@@ -1,15 +1,29 @@
-"""Which tiles of a mask hold anything visible, found without visiting the hidden ones."""
+"""Which tiles of a mask hold anything visible, found without visiting the hidden ones.
 
+A tile is ``block_m`` rows by ``block_n`` columns, or less at the mask's edges. It is live if it holds a visible pair,
+and whole if all its pairs are visible. A block is a 128 by 128 square of a block mask, in global positions.
+
+`live_stretches` finds the live tiles. `live_tiles` lists them one by one, and `tile_table` lays them out as a table.
+Those two also take a block mask, in the form that `block_mask_tiles` gives.
+"""
+
+from math import lcm
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core.arrays import Ints, concat_ranges, sum_intervals
+from .._core.arrays import Ints, ceil_div, concat_ranges, sum_intervals
 from .flashmask import FlashMask
 
 BLOCK = 128
 """The side of a block in a block mask."""
+
+HIDDEN = 0
+PARTIAL = 1
+WHOLE = 2
+TileTable = NDArray[np.int8]
+"""`HIDDEN`, `PARTIAL` or `WHOLE` for each tile: ``[batch, heads, rows of tiles, columns of tiles]``."""
 
 
 class Tiles(NamedTuple):
@@ -24,7 +38,10 @@ class Tiles(NamedTuple):
 
 
 class Stretches(NamedTuple):
-    """Live tiles that lie one below another and are alike. Unlike the tiles, they are linear in the keys."""
+    """A stretch is live tiles that lie one below another and are alike. Each field has one entry for each stretch.
+
+    The number of stretches is linear in the keys, while that of tiles may be quadratic.
+    """
 
     plane: Ints
     """The batch row times the mask's heads, plus the head."""
@@ -35,27 +52,165 @@ class Stretches(NamedTuple):
     whole: NDArray[np.bool_]
 
 
-def live_tiles(mask: FlashMask, height: int, width: int) -> Tiles:
-    """The ``height`` by ``width`` tiles with at least one visible pair. Rows and columns are counted in tiles."""
-    plane, column, top, bottom, whole = live_stretches(mask, height, width)
-    counts = bottom - top
-    batch, head = np.divmod(plane.repeat(counts), mask.shape[1])
-    return Tiles(batch, head, concat_ranges(top, counts), column.repeat(counts), whole.repeat(counts))
+def live_stretches(mask: FlashMask, block_m: int, block_n: int) -> Stretches:
+    """Return a mask's live tiles as stretches, ordered by plane, column and row, which are counted in tiles."""
+    return _stretches_of_runs(mask.starts, mask.ends, mask.num_queries, block_m, block_n)
 
 
-def live_stretches(mask: FlashMask, height: int, width: int) -> Stretches:
-    """The `live_tiles`, in the same order, without listing them."""
-    batch, heads, queries, keys = mask.shape
-    tile_rows, tile_columns = -(-queries // height), -(-keys // width)
-    # Lay all columns of tiles end to end on one line, so that a run of rows is an interval on that line.
-    strips = np.arange(batch * heads).reshape(batch, heads, 1, 1) * tile_columns + np.arange(keys) // width
-    origins = strips * (tile_rows + 1)
-    touched = origins + mask.starts // height, origins - (-mask.ends // height)
-    first_covered = -(-mask.starts // height)
-    last_covered = np.where(mask.ends == queries, tile_rows, mask.ends // height).clip(first_covered)
-    covers = 4 * width  # More than the runs that can touch a tile, so that one sum holds both counts.
-    starts, ends, levels = sum_intervals((*touched, 1), (origins + first_covered, origins + last_covered, covers))
-    strip, top = np.divmod(starts, tile_rows + 1)
-    plane, column = np.divmod(strip, max(tile_columns, 1))
-    whole = levels // covers == np.minimum(width, keys - column * width)
-    return Stretches(plane, column, top, top + ends - starts, whole)
+def live_tiles(mask: FlashMask, block_m: int, block_n: int, kept: TileTable | None = None) -> Tiles:
+    """List a mask's live tiles. Rows and columns are counted in tiles.
+
+    ``kept`` is a block mask from `block_mask_tiles`. With it, a tile must be live in both masks to be listed, and whole
+    in both to be whole. The batch rows and heads are then those of `common_planes`.
+    """
+    stretches = live_stretches(mask, block_m, block_n)
+    batch, heads = common_planes(mask.shape, kept)
+    if (batch, heads) != mask.shape[:2]:
+        stretches = _repeat_planes(stretches, mask.shape[:2], (batch, heads))
+
+    heights = stretches.bottom - stretches.top
+    batch_rows, head_numbers = np.divmod(stretches.plane, heads)
+    tiles = Tiles(
+        batch=batch_rows.repeat(heights),
+        head=head_numbers.repeat(heights),
+        row=concat_ranges(stretches.top, heights),
+        column=stretches.column.repeat(heights),
+        whole=stretches.whole.repeat(heights),
+    )
+    if kept is None:
+        return tiles
+    states = broadcast_planes(kept, batch, heads)[tiles.batch, tiles.head, tiles.row, tiles.column]
+    tiles = tiles._replace(whole=tiles.whole & (states == WHOLE))
+    live = np.flatnonzero(states != HIDDEN)
+    return Tiles._make(field[live] for field in tiles)
+
+
+def tile_table(
+    starts: Ints, ends: Ints, num_queries: int, block_m: int, block_n: int, kept: TileTable | None = None
+) -> TileTable:
+    """Return the state of every tile, for a caller that bounds their number. ``kept`` is as in `live_tiles`.
+
+    ``starts`` and ``ends`` are ``[batch, heads, runs, keys]``: a mask's runs, or any others that don't overlap. Those
+    with ``start >= end`` are ignored.
+    """
+    batch, heads, _, keys = starts.shape
+    used = starts < ends
+    stretches = _stretches_of_runs(starts * used, ends * used, num_queries, block_m, block_n)
+    states = np.where(stretches.whole, WHOLE, PARTIAL)
+
+    # Going down a column of tiles, the state steps up at a stretch's top and down at its bottom.
+    tile_rows = ceil_div(num_queries, block_m)
+    tile_columns = ceil_div(keys, block_n)
+    steps = np.zeros((batch * heads, tile_rows + 1, tile_columns), np.int8)
+    steps[stretches.plane, stretches.top, stretches.column] += states
+    steps[stretches.plane, stretches.bottom, stretches.column] -= states
+    table = steps[:, :-1].cumsum(axis=1, dtype=np.int8).reshape(batch, heads, tile_rows, tile_columns)
+    if kept is None:
+        return table
+    planes = common_planes(starts.shape, kept)
+    return np.minimum(broadcast_planes(table, *planes), broadcast_planes(kept, *planes))
+
+
+def block_mask_tiles(block_mask: NDArray[np.bool_], rows: Ints, columns: Ints, block_m: int, block_n: int) -> TileTable:
+    """Return a block mask as tiles: `WHOLE` where all the blocks that a tile touches are kept, `HIDDEN` where none is.
+
+    Args:
+        block_mask: ``[batch, heads, row blocks, column blocks]``, True where a block is kept.
+        rows, columns: The global position of each of the call's rows and columns, in any order.
+        block_m, block_n: The rows and the columns in a tile.
+    """
+    any_kept = block_mask
+    all_kept = block_mask
+    for axis, positions, side in ((2, rows, block_m), (3, columns, block_n)):
+        blocks, first_of_tile = _touched_blocks(positions, side, block_mask.shape[axis])
+        any_kept = any_kept.take(blocks, axis)
+        all_kept = all_kept.take(blocks, axis)
+        if len(blocks) > len(first_of_tile):
+            any_kept = np.logical_or.reduceat(any_kept, first_of_tile, axis)
+            all_kept = np.logical_and.reduceat(all_kept, first_of_tile, axis)
+    return np.add(any_kept, all_kept, dtype=np.int8)
+
+
+def common_planes(mask_shape: tuple[int, ...], block_mask: Ints | None) -> tuple[int, int]:
+    """Return the fewest batch rows and heads that tell apart those of a mask and of a block mask, if there is one."""
+    batch, heads = mask_shape[:2]
+    if block_mask is None:
+        return batch, heads
+    return max(batch, block_mask.shape[0]), lcm(heads, block_mask.shape[1])
+
+
+def broadcast_planes(array: Ints, batch: int, heads: int) -> Ints:
+    """Return ``[batch or 1, n, ...]`` as a read-only ``[batch, heads, ...]``. Each of the ``n`` serves a head group."""
+    if array.shape[1] not in (1, heads):
+        array = array.repeat(heads // array.shape[1], axis=1)
+    return np.broadcast_to(array, (batch, heads, *array.shape[2:]))
+
+
+def _stretches_of_runs(starts: Ints, ends: Ints, num_queries: int, block_m: int, block_n: int) -> Stretches:
+    """Return the live tiles of ``[batch, heads, runs, keys]`` runs that don't overlap. Unused ones are ``(0, 0)``.
+
+    A run touches the tiles that hold any of its rows, and covers those that hold only its rows. A tile is live if a run
+    touches it, and whole if a run of each of its columns covers it. Both are ranges of tiles, so we add up ranges.
+
+    The first column of 2 by 2 tiles, in a causal mask of five tokens::
+
+        key   run      touches tiles   covers tiles
+        0     [0, 5)   [0, 3)          [0, 3)
+        1     [1, 5)   [0, 3)          [1, 3)
+
+    Tile 0 is covered once, and tiles 1 and 2 twice. That gives a partial stretch [0, 1) and a whole one [1, 3).
+    """
+    batch, heads, slots, keys = starts.shape
+    tile_rows = ceil_div(num_queries, block_m)
+    tile_columns = ceil_div(keys, block_n)
+
+    # All columns of tiles lie end to end on one line, with a spare tile between neighbours.
+    pitch = tile_rows + 1
+    planes = np.arange(batch * heads).reshape(batch, heads, 1, 1)
+    origins = (planes * tile_columns + np.arange(keys) // block_n) * pitch
+
+    touched_start = starts // block_m
+    touched_end = ceil_div(ends, block_m)
+    covered_start = ceil_div(starts, block_m)
+    # The last row of tiles may be short, and a run that reaches the last row covers it.
+    covered_end = np.where(ends == num_queries, tile_rows, ends // block_m).clip(min=covered_start)
+
+    # A cover weighs more than all the touches that a tile can get, so that one sum holds both counts.
+    cover_weight = (slots + 1) * block_n
+    line_starts, line_ends, levels = sum_intervals(
+        (origins + touched_start, origins + touched_end, 1),
+        (origins + covered_start, origins + covered_end, cover_weight),
+    )
+
+    column_on_line, top = np.divmod(line_starts, pitch)
+    plane, column = np.divmod(column_on_line, max(tile_columns, 1))
+    keys_in_tile = np.minimum(block_n, keys - column * block_n)
+    return Stretches(
+        plane=plane,
+        column=column,
+        top=top,
+        bottom=top + (line_ends - line_starts),
+        whole=levels // cover_weight == keys_in_tile,
+    )
+
+
+def _repeat_planes(stretches: Stretches, own_planes: tuple[int, int], planes: tuple[int, int]) -> Stretches:
+    """Return the stretches of a mask with ``own_planes`` batch rows and heads, as if it had ``planes``."""
+    own_numbers = np.arange(own_planes[0] * own_planes[1]).reshape(own_planes)
+    sources = broadcast_planes(own_numbers, *planes).ravel()
+    first = stretches.plane.searchsorted(sources)
+    counts = stretches.plane.searchsorted(sources + 1) - first
+    chosen = concat_ranges(first, counts)
+    repeated = Stretches._make(field[chosen] for field in stretches)
+    return repeated._replace(plane=np.arange(len(sources)).repeat(counts))
+
+
+def _touched_blocks(positions: Ints, side: int, num_blocks: int) -> tuple[Ints, Ints]:
+    """Return the blocks that each tile along one axis touches, end to end, and where each tile's blocks start.
+
+    Positions ``[0, 1, 127, 128, 400]`` in tiles of 2 give the blocks ``[0, 0, 1, 3]`` and the starts ``[0, 1, 3]``.
+    """
+    tile_of_token = np.arange(len(positions)) // side
+    pairs = np.unique(tile_of_token * num_blocks + positions // BLOCK)
+    tiles, blocks = np.divmod(pairs, max(num_blocks, 1))
+    return blocks, np.flatnonzero(np.diff(tiles, prepend=-1))

@@ -1,9 +1,10 @@
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
 
 from paddle_flashmask_npu import masks
-from paddle_flashmask_npu.masks.tiles import live_tiles
+from paddle_flashmask_npu.masks.tiles import BLOCK, HIDDEN, WHOLE, block_mask_tiles, live_tiles, tile_table
 
 from .test_value import random_mask, seeds
 
@@ -22,3 +23,41 @@ def test_live_tiles_are_those_of_the_dense_mask(seed, height, width):
 def test_hidden_tiles_are_never_listed():
     tiles = live_tiles(masks.causal_document([4] * 2**16), 2, 2)
     assert (len(tiles.row), tiles.whole.sum()) == (3 * 2**16, 2**16)
+
+
+def dense_table(dense, block_m, block_n):
+    """0 for a tile with nothing visible, 2 for one with nothing hidden, and 1 for the rest."""
+    batch, heads, queries, keys = dense.shape
+    table = np.zeros((batch, heads, len(range(0, queries, block_m)), len(range(0, keys, block_n))), np.int8)
+    for b, h, row, column in np.ndindex(table.shape):
+        tile = dense[b, h, row * block_m : (row + 1) * block_m, column * block_n : (column + 1) * block_n]
+        table[b, h, row, column] = int(tile.any()) + int(tile.all())
+    return table
+
+
+@given(seeds, st.integers(1, 5), st.integers(1, 5))
+def test_a_mask_and_a_block_mask_meet_in_one_table(seed, block_m, block_n):
+    rng = np.random.default_rng(seed)
+    mask, dense = random_mask(rng)
+    blocks = rng.random((rng.integers(1, 3), rng.integers(1, 4), 4, 5)) < 0.6
+    rows = np.sort(rng.choice(4 * BLOCK, mask.num_queries, replace=False))
+    columns = rng.choice(5 * BLOCK, mask.num_keys, replace=False)
+
+    kept = block_mask_tiles(blocks, rows, columns, block_m, block_n)
+    dense_blocks = blocks[:, :, rows // BLOCK][..., columns // BLOCK]
+    assert_array_equal(kept, dense_table(dense_blocks, block_m, block_n), strict=True)
+    own = dense_table(dense, block_m, block_n)
+    assert_array_equal(tile_table(mask.starts, mask.ends, mask.num_queries, block_m, block_n), own, strict=True)
+
+    heads = np.lcm(own.shape[1], kept.shape[1])
+    both = np.minimum(own.repeat(heads // own.shape[1], 1), kept.repeat(heads // kept.shape[1], 1))
+    assert_array_equal(tile_table(mask.starts, mask.ends, mask.num_queries, block_m, block_n, kept), both, strict=True)
+    live = np.argwhere(both.swapaxes(2, 3) != HIDDEN)
+    expected = [(b, h, row, column, both[b, h, row, column] == WHOLE) for b, h, column, row in live]
+    assert list(zip(*live_tiles(mask, block_m, block_n, kept), strict=True)) == expected
+
+
+def test_a_table_takes_any_number_of_runs_and_ignores_empty_ones():
+    starts = np.array([0, 2, 4, 6, 8, 13, 15]).reshape(1, 1, 7, 1)
+    ends = np.array([1, 3, 5, 7, 9, 13, 14]).reshape(1, 1, 7, 1)
+    assert tile_table(starts, ends, 20, 10, 1).ravel().tolist() == [1, 0]
