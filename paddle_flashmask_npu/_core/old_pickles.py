@@ -15,10 +15,13 @@ _PACKAGE = "paddle_flashmask_npu"
 
 MOVED = {
     "masks.value:from_runs": "masks.flashmask:from_runs",
+    "parallel.planning.schedules:Hop": "parallel.planning.steps:Transfer",
+    "parallel.planning.spans:Keys": "parallel.planning.token_ranges:KeySet",
+    "parallel.planning.spans:Spans": "parallel.planning.token_ranges:TokenRanges",
 }
 """``module:name`` as a pickle has it, and as it is today. Both are within the package."""
 
-REMOVED_MODULES = ("masks.value",)
+REMOVED_MODULES = ("masks.value", "parallel.planning.schedules", "parallel.planning.spans")
 """The old modules in `MOVED` that have no file. One that has a file says ``__getattr__ = moved_names(__name__)``."""
 
 

@@ -60,7 +60,12 @@ class ContextParallel:
         self._transport = connect(self._group, overlap_group)
         self._log = call_log(self._group)
         self._strategy = checked_strategy(
-            self.world_size, algorithm, placement, ulysses_degree, inner_ring_size, gather_kv
+            self.world_size,
+            algorithm,
+            placement=placement,
+            ulysses_degree=ulysses_degree,
+            inner_ring_size=inner_ring_size,
+            gather_kv=gather_kv,
         )
         self._facts = {"having an overlap_group": overlap_group is not None}
         self._histories: WeakKeyDictionary[Plan, KnownSignatures] = WeakKeyDictionary()
@@ -157,7 +162,7 @@ class ContextParallel:
                 _whole_sizes(sizes, plan, self.rank),
                 place,
                 plan.mask,
-                plan._coordinates,
+                plan._global_positions,
                 softmax_scale=softmax_scale,
                 softcap=softcap,
                 bias=bias,
@@ -215,7 +220,7 @@ class ContextParallel:
         with self._log.check_same_call(self._transport, "gather", self._history(plan)) as facts:
             facts |= self._plan_facts(plan)
             axis = sharding.sendable_axis(tensor, axis, facts)
-            sharding.check_length(tensor, axis, plan._sizes[self.rank], f"rank {self.rank}'s")
+            sharding.check_length(tensor, axis, plan._shard_sizes[self.rank], f"rank {self.rank}'s")
         return sharding.gather(self._transport, sharding.plan_layout(plan, self.rank), tensor, axis)
 
     def split_forward_gather_backward(self, tensor: Tensor, axis: int = 1, *, sizes: Any = None) -> Tensor:
@@ -274,7 +279,7 @@ class ContextParallel:
 
     def _plan_facts(self, plan: Any) -> CallSignature:
         self._check_plan(plan)
-        return plan._facts | self._facts
+        return plan._signature | self._facts
 
     def _check_plan(self, plan: Any) -> None:
         if not isinstance(plan, Plan):
@@ -284,9 +289,9 @@ class ContextParallel:
 
 
 def _whole_sizes(sizes: Sizes, plan: Plan, rank: int) -> Sizes:
-    if not sizes.queries == sizes.keys == plan._sizes[rank]:
+    if not sizes.queries == sizes.keys == plan._shard_sizes[rank]:
         raise ValueError(
-            f"query and key must be rank {rank}'s {plan._sizes[rank]} of the plan's {plan.num_tokens} tokens, "
+            f"query and key must be rank {rank}'s {plan._shard_sizes[rank]} of the plan's {plan.num_tokens} tokens, "
             f"as shard gives them; got {sizes.queries} and {sizes.keys}"
         )
     return sizes._replace(queries=plan.num_tokens, keys=plan.num_tokens)

@@ -31,8 +31,10 @@ class Layout(NamedTuple):
 
 def plan_layout(plan: Plan, rank: int) -> Layout:
     def build() -> Layout:
-        order = plan._ranks.argsort(kind="stable").argsort(kind="stable")
-        return Layout(plan._sizes, Selection(plan.positions(rank), plan.num_tokens), Selection(order, plan.num_tokens))
+        order = plan._rank_of_token.argsort(kind="stable").argsort(kind="stable")
+        return Layout(
+            plan._shard_sizes, Selection(plan.positions(rank), plan.num_tokens), Selection(order, plan.num_tokens)
+        )
 
     return plan.derived(("layout", rank), build)
 

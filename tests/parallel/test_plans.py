@@ -73,12 +73,12 @@ def test_steps_bring_each_team_every_key_that_it_needs(seed):
     arrived, last = [[] for _ in teams], [set() for _ in teams]
     for step in plan._steps:
         now, sent = [set() for _ in teams], Counter()
-        for hop in step:
-            keys = hop.keys.positions().tolist()
-            assert set(keys) <= teams[hop.owner] & (teams[hop.source] | last[hop.source])
-            arrived[hop.target] += keys
-            now[hop.target] |= set(keys)
-            sent[hop.source] += len(keys)
+        for transfer in step:
+            keys = transfer.keys.positions().tolist()
+            assert set(keys) <= teams[transfer.owner] & (teams[transfer.source] | last[transfer.source])
+            arrived[transfer.target] += keys
+            now[transfer.target] |= set(keys)
+            sent[transfer.source] += len(keys)
         if options["algorithm"] != "allgather":
             assert max(*map(len, now), *sent.values()) <= max(map(len, teams))
         last = now

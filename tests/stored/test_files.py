@@ -84,7 +84,7 @@ def test_a_released_pickle_survives_being_stored_again(stem):
     "kind",
     [
         "mask",
-        pytest.param("plan", marks=pytest.mark.xfail(strict=True, reason="a plan stores its private records")),
+        "plan",
         pytest.param("sampler", marks=pytest.mark.xfail(strict=True, reason="a sampler stores its private pieces")),
         "collator",
     ],

@@ -52,7 +52,7 @@ class GradientCourier:
         else:
             whole = leg.block.at_hand.spread(gradient, 1)
         outgoing = {
-            self._route.peer(hop.onward): add(part, carried[hop.owner]) if hop.owner in carried else part
+            self._route.peer(hop.gradient_target): add(part, carried[hop.owner]) if hop.owner in carried else part
             for hop, part in zip(leg.receives, split(whole, 1, sizes), strict=True)
         }
         if self._route.strategy.algorithm == "allgather":

@@ -8,7 +8,7 @@ from ..._core.arrays import Ints
 from ...masks import FlashMask
 from ...masks.positions import Positions
 from ..planning.plan import Plan
-from ..planning.schedules import Hop, Step
+from ..planning.steps import Step, Transfer
 from ..selection import Selection
 
 
@@ -25,9 +25,9 @@ class Block(NamedTuple):
 
 
 class Leg(NamedTuple):
-    sends: list[Hop]
-    receives: list[Hop]
-    returns: list[Hop]
+    sends: list[Transfer]
+    receives: list[Transfer]
+    returns: list[Transfer]
     """The hops whose gradients come here, to stay or to be passed on."""
     own_keys: dict[int, Selection]
     """By target, for the hops among the sends and returns that this team owns: their keys among its tokens."""
@@ -38,14 +38,14 @@ class Itinerary:
     """Built once for each plan and rank, and kept with all that backends derive from its masks."""
 
     def __init__(self, plan: Plan, rank: int) -> None:
-        self.strategy, self.sizes = plan._strategy, plan._sizes
+        self.strategy, self.sizes = plan._strategy, plan._shard_sizes
         degree = self.strategy.ulysses_degree
         self.team, self.member = divmod(rank, degree)
         self.members = range(rank - self.member, rank - self.member + degree)
-        tokens = np.flatnonzero(plan._ranks // degree == self.team)
+        tokens = np.flatnonzero(plan._rank_of_token // degree == self.team)
         self.rows = Selection(tokens, plan.num_tokens)
         """The team's tokens, among the whole sequence's."""
-        holders = plan._ranks[tokens]
+        holders = plan._rank_of_token[tokens]
         self.member_rows = [Selection(np.flatnonzero(holders == peer), len(tokens)) for peer in self.members]
         self.team_order = Selection(holders.argsort(kind="stable").argsort(), len(tokens))
         """Puts the members' tokens, laid end to end, in the order of the sequence."""
@@ -59,7 +59,7 @@ class Itinerary:
     def _leg(self, plan: Plan, step: Step) -> Leg:
         sends = [hop for hop in step if hop.source == self.team]
         receives = [hop for hop in step if hop.target == self.team]
-        returns = [hop for hop in step if hop.onward == self.team]
+        returns = [hop for hop in step if hop.gradient_target == self.team]
         tokens = self.rows.positions
         own_keys = {
             hop.target: Selection(tokens.searchsorted(hop.keys.positions()), len(tokens))
@@ -77,7 +77,7 @@ def itinerary(plan: Plan, rank: int) -> Itinerary:
 
 def _own_block(plan: Plan, rows: Selection) -> Block:
     tokens, count = rows.positions, len(rows)
-    mask, positions = plan.mask.slice(tokens, tokens), plan._coordinates.take(tokens, tokens)
+    mask, positions = plan.mask.slice(tokens, tokens), plan._global_positions.take(tokens, tokens)
     return Block(slice(0, count), mask, positions, rows, Selection(np.arange(count), count))
 
 
@@ -93,7 +93,7 @@ def _remote_block(plan: Plan, tokens: Ints, arrived: Ints) -> Block | None:
     return Block(
         rows,
         mask.slice(rows, seen),
-        plan._coordinates.take(tokens[rows], arrived[seen]),
+        plan._global_positions.take(tokens[rows], arrived[seen]),
         Selection(arrived[seen], plan.num_tokens),
         Selection(seen, len(arrived)),
     )

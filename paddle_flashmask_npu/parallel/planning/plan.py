@@ -1,116 +1,213 @@
-"""`Plan`: where each token lives, and how keys reach the queries that see them."""
+"""`Plan`, which says where each token lives and how keys reach the queries that see them."""
 
 import hashlib
 from functools import cached_property
-from typing import Any
+from os import PathLike
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..._core.arrays import Ints
 from ..._core.checks import check_int
 from ...masks import FlashMask
-from ...masks.flashmask import Immutable
+from ...masks.immutable import Immutable
 from ...masks.positions import Positions, whole_positions
-from . import schedules
 from .placements import PLACEMENTS
-from .plotting import plot
+from .plotting import plot_plan
+from .steps import Step, make_steps
 from .strategy import Strategy, checked_strategy
 from .workload import Needs, needed_keys, row_work
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 
 class Plan(Immutable):
-    """The same plain data on every rank. `make_plan` and `ContextParallel.plan` make one.
+    """Which rank holds each token of one sequence, and which keys travel between the ranks.
+
+    A plan is plain data, the same on every rank, and it can be pickled. Get one from `make_plan`,
+    `ContextParallel.plan` or `ContextParallel.plan_varlen`.
 
     Attributes:
-        mask: The whole sequence's `FlashMask`.
+        mask: The `FlashMask` of the whole sequence.
+
+    Example:
+        >>> plan = fm.parallel.make_plan(fm.masks.causal(8), 2, "ring")
+        >>> plan
+        Plan(8 tokens on 2 ranks, ring, zigzag placement, steps 1, load 1.000,
+             6 key/value tokens sent = 75.0% of a plain ring)
     """
 
+    __module__ = "paddle_flashmask_npu.parallel"  # So that a pickle names the public module.
+
     mask: FlashMask
-    _coordinates: Positions
+    _global_positions: Positions
+    """Each row's and column's position and each row's diagonal, for ALiBi, dropout and block masks."""
     _strategy: Strategy
-    _ranks: Ints
+    _rank_of_token: Ints
     _needs: Needs
-    _steps: list[schedules.Step]
+    _steps: list[Step]
 
     def __init__(
-        self, mask: FlashMask, strategy: Strategy, like: "Plan | None" = None, coordinates: Positions | None = None
+        self,
+        mask: FlashMask,
+        strategy: Strategy,
+        like: "Plan | None" = None,
+        global_positions: Positions | None = None,
     ) -> None:
         _check_mask(mask)
         if like is None:
-            ranks = PLACEMENTS[strategy.placement](mask, strategy.world_size, strategy.ulysses_degree)
+            rank_of_token = PLACEMENTS[strategy.placement](mask, strategy.world_size, strategy.ulysses_degree)
         else:
             _check_like(like, mask, strategy)
-            ranks, strategy = like._ranks, strategy._replace(placement=like._strategy.placement)
-        needs = needed_keys(mask, ranks // strategy.ulysses_degree)
+            rank_of_token = like._rank_of_token
+            strategy = strategy._replace(placement=like._strategy.placement)
+        self._fill(mask, strategy, rank_of_token, global_positions or whole_positions(mask))
+
+    def _fill(self, mask: FlashMask, strategy: Strategy, rank_of_token: Ints, global_positions: Positions) -> None:
+        """Work out the steps for a given placement, and set every field."""
+        needs = needed_keys(mask, rank_of_token // strategy.ulysses_degree)
         self.__dict__.update(
             mask=mask,
-            _coordinates=coordinates or whole_positions(mask),
+            _global_positions=global_positions,
             _strategy=strategy,
-            _ranks=ranks,
+            _rank_of_token=rank_of_token,
             _needs=needs,
-            _steps=_steps(strategy, needs),
+            _steps=make_steps(strategy, needs),
         )
 
     @property
     def world_size(self) -> int:
+        """The number of ranks that share the sequence.
+
+        Example:
+            >>> fm.parallel.make_plan(fm.masks.causal(8), 2).world_size
+            2
+        """
         return self._strategy.world_size
 
     @property
     def num_tokens(self) -> int:
-        return len(self._ranks)
+        """The number of tokens in the whole sequence.
+
+        Example:
+            >>> fm.parallel.make_plan(fm.masks.causal(8), 2).num_tokens
+            8
+        """
+        return len(self._rank_of_token)
 
     def positions(self, rank: int) -> Ints:
-        """The rank's global token positions: int64, ascending."""
-        return np.flatnonzero(self._ranks == check_int("rank", rank, maximum=self.world_size - 1))
+        """Return the positions in the whole sequence of the tokens that a rank holds.
+
+        Args:
+            rank: A rank's number within the group, from 0 to ``world_size - 1``.
+
+        Returns:
+            An int64 array ``[the rank's tokens]``, in ascending order.
+
+        Example:
+            >>> plan = fm.parallel.make_plan(fm.masks.causal(7), 2, placement="zigzag")
+            >>> plan.positions(0).tolist(), plan.positions(1).tolist()
+            ([0, 1, 6], [2, 3, 4, 5])
+        """
+        rank = check_int("rank", rank, maximum=self.world_size - 1)
+        return np.flatnonzero(self._rank_of_token == rank)
 
     @cached_property
     def load(self) -> float:
-        """The busiest rank's visible pairs over the mean. A Ulysses team counts as sharing its pairs evenly."""
-        work = self._team_work
-        return float(work.max() / work.mean()) if work.any() else 1.0
+        """The busiest rank's visible (query, key) pairs, divided by the mean over all ranks. 1.0 is a perfect balance.
+
+        The ranks of a Ulysses group count as sharing its pairs evenly.
+
+        Example:
+            >>> fm.parallel.make_plan(fm.masks.causal(4), 2, placement="contiguous").load  # 3 and 7 pairs.
+            1.4
+        """
+        group_of_token = self._rank_of_token // self._strategy.ulysses_degree
+        group_work = np.bincount(group_of_token, row_work(self.mask), minlength=self._strategy.num_ulysses_groups)
+        return float(group_work.max() / group_work.mean()) if group_work.any() else 1.0
 
     @cached_property
     def kv_tokens_sent(self) -> int:
-        """Key/value tokens moved in one forward pass, over all ranks. Part of a token's heads is part of a token."""
-        degree = self._strategy.ulysses_degree
-        within_teams = self.num_tokens * (degree - 1) // (1 if self._strategy.gather_kv else degree)
-        return within_teams + sum(hop.keys.size for step in self._steps for hop in step)
+        """The number of key/value tokens that all ranks together send in one forward pass.
 
-    def plot(self, path: Any = None, *, ax: Any = None) -> Any:
-        """Draw who holds and who needs each token, save it to ``path`` if given, and return matplotlib's axes."""
-        return plot(self._ranks, self._strategy, self._needs, path, ax)
+        Under Ulysses, sending half of a token's heads counts as half a token.
+
+        Example:
+            >>> fm.parallel.make_plan(fm.masks.causal(8), 2, placement="contiguous").kv_tokens_sent
+            4
+            >>> fm.parallel.make_plan(fm.masks.causal_document([4, 4]), 2).kv_tokens_sent
+            0
+        """
+        ulysses_degree = self._strategy.ulysses_degree
+        within_groups = self.num_tokens * (ulysses_degree - 1)
+        if not self._strategy.gather_kv:
+            within_groups //= ulysses_degree  # An all-to-all sends each other member only its share of the heads.
+        between_groups = sum(transfer.keys.size for step in self._steps for transfer in step)
+        return within_groups + between_groups
+
+    def plot(self, path: str | PathLike[str] | None = None, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw the tokens that each rank holds, and the keys that it needs from other ranks. This needs matplotlib.
+
+        Args:
+            path: A file to save the picture in, or None.
+            ax: The matplotlib axes to draw on. By default it makes a new figure.
+
+        Returns:
+            The axes, which hold an image with one line for each rank.
+
+        Example:
+            >>> ax = fm.parallel.make_plan(fm.masks.causal(8), 2).plot("plan.png")
+            >>> ax.images[0].get_array().shape  # Ranks, tokens and colours.
+            (2, 8, 3)
+        """
+        return plot_plan(self._rank_of_token, self._strategy, self._needs, path, ax)
 
     def __repr__(self) -> str:
         strategy = self._strategy
-        hybrid = f" over Ulysses teams of {strategy.ulysses_degree}" * (1 < strategy.ulysses_degree < self.world_size)
+        algorithm = strategy.algorithm
+        if 1 < strategy.ulysses_degree < self.world_size:
+            algorithm += f" over Ulysses groups of {strategy.ulysses_degree}"
         plain_ring = max(self.num_tokens * (self.world_size - 1), 1)
         return (
-            f"Plan({self.num_tokens} tokens on {self.world_size} ranks, {strategy.algorithm}{hybrid}, "
+            f"Plan({self.num_tokens} tokens on {self.world_size} ranks, {algorithm}, "
             f"{strategy.placement} placement, steps {len(self._steps)}, load {self.load:.3f}, "
             f"{self.kv_tokens_sent} key/value tokens sent = {self.kv_tokens_sent / plain_ring:.1%} of a plain ring)"
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        # Leaves out what was derived, which may live on a device.
-        coordinates = self._coordinates.take(slice(None), slice(None))
-        return {name: value for name, value in self.__dict__.items() if name != "_derived"} | {
-            "_coordinates": coordinates
+        """Return the stored form, which holds only public types. The steps are worked out again on loading."""
+        return {
+            "mask": self.mask,
+            "strategy": self._strategy._asdict(),
+            "rank_of_token": self._rank_of_token,
+            "diagonal": self._global_positions.diagonal,
         }
 
-    @cached_property
-    def _sizes(self) -> list[int]:
-        return np.bincount(self._ranks, minlength=self.world_size).tolist()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_ranks" in state:  # Version 0.1.0 stored its private fields.
+            state = {
+                "mask": state["mask"],
+                "strategy": state["_strategy"]._asdict(),
+                "rank_of_token": state["_ranks"],
+                "diagonal": state["_coordinates"].diagonal,
+            }
+        tokens = np.arange(len(state["rank_of_token"]))
+        global_positions = Positions(rows=tokens, columns=tokens, diagonal=state["diagonal"])
+        self._fill(state["mask"], Strategy(**state["strategy"]), state["rank_of_token"], global_positions)
 
     @cached_property
-    def _team_work(self) -> Ints:
-        return np.bincount(self._ranks // self._strategy.ulysses_degree, row_work(self.mask), self._strategy.teams)
+    def _shard_sizes(self) -> list[int]:
+        """The number of tokens on each rank."""
+        return np.bincount(self._rank_of_token, minlength=self.world_size).tolist()
 
     @cached_property
-    def _facts(self) -> dict[str, Any]:
+    def _signature(self) -> dict[str, object]:
         """What ranks compare to know that they have the same plan."""
+        mask_digest = _digest(self.mask.starts, self.mask.ends, self._global_positions.diagonal)
         return self._strategy._asdict() | {
-            "the mask": f"{self.mask} #{_digest(self.mask.starts, self.mask.ends, self._coordinates.diagonal)}",
-            "the tokens' ranks": f"#{_digest(self._ranks)}",
+            "the mask": f"{self.mask} #{mask_digest}",
+            "the tokens' ranks": f"#{_digest(self._rank_of_token)}",
         }
 
 
@@ -125,20 +222,41 @@ def make_plan(
     gather_kv: bool = False,
     like: Plan | None = None,
 ) -> Plan:
-    """The plan that a `ContextParallel` with these options would make. It needs no process group, nor Paddle."""
-    strategy = checked_strategy(world_size, algorithm, placement, ulysses_degree, inner_ring_size, gather_kv)
+    """Return the plan that a `ContextParallel` with these options would make. It needs no process group and no Paddle.
+
+    Args:
+        mask: The square `FlashMask` of the whole sequence.
+        world_size: The number of ranks, up to 4096.
+        algorithm: ``"adaptive"``, ``"ring"``, ``"allgather"`` or ``"ulysses"``.
+        placement: ``"contiguous"``, ``"zigzag"``, ``"zigzag_document"``, ``"adaptive"``, or None for the default.
+        ulysses_degree: With ``"ring"`` or ``"adaptive"``, the number of consecutive ranks in a Ulysses group.
+        inner_ring_size: With ``"ring"``, the number of consecutive ranks, or Ulysses groups, in an inner ring.
+        gather_kv: With ``"ulysses"``, whether to all-gather keys and values in place of their all-to-all.
+        like: A plan whose placement to keep, for a layer that has another mask over the same tokens.
+
+    Returns:
+        The `Plan`.
+
+    Raises:
+        ValueError: If the mask is not square, or an option does not go with the algorithm or the number of ranks.
+
+    Example:
+        >>> plan = fm.parallel.make_plan(fm.masks.causal_document([1, 1, 4]), 2)
+        >>> plan.positions(0).tolist(), plan.positions(1).tolist(), plan.load
+        ([0, 1, 5], [2, 3, 4], 1.0)
+    """
+    strategy = checked_strategy(
+        world_size,
+        algorithm,
+        placement=placement,
+        ulysses_degree=ulysses_degree,
+        inner_ring_size=inner_ring_size,
+        gather_kv=gather_kv,
+    )
     return Plan(mask, strategy, like)
 
 
-def _steps(strategy: Strategy, needs: Needs) -> list[schedules.Step]:
-    if strategy.algorithm == "ring":
-        return schedules.ring_steps(needs, strategy.teams, strategy.inner_ring_size)
-    if strategy.algorithm == "allgather":
-        return schedules.allgather_steps(needs, strategy.teams)
-    return schedules.direct_steps(needs, strategy.teams)
-
-
-def _check_mask(mask: Any) -> None:
+def _check_mask(mask: object) -> None:
     if not isinstance(mask, FlashMask):
         raise TypeError(
             f"mask must be a FlashMask, got {type(mask).__name__}; "
@@ -151,10 +269,11 @@ def _check_mask(mask: Any) -> None:
         )
 
 
-def _check_like(like: Any, mask: FlashMask, strategy: Strategy) -> None:
+def _check_like(like: object, mask: FlashMask, strategy: Strategy) -> None:
+    """Raise unless ``like`` is a plan for as many tokens as the mask has, on as many ranks as the strategy has."""
     if not isinstance(like, Plan):
         raise TypeError(f"like must be a Plan or None, got {type(like).__name__}")
-    if (like.num_tokens, like.world_size) != (mask.num_keys, strategy.world_size):
+    if like.num_tokens != mask.num_keys or like.world_size != strategy.world_size:
         raise ValueError(
             f"like must be a plan of {mask.num_keys} tokens on {strategy.world_size} ranks, "
             f"got one of {like.num_tokens} on {like.world_size}"
@@ -162,4 +281,5 @@ def _check_like(like: Any, mask: FlashMask, strategy: Strategy) -> None:
 
 
 def _digest(*arrays: Ints) -> str:
+    """Return a short hash of the arrays' contents."""
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:12]

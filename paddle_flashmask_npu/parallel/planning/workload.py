@@ -1,6 +1,9 @@
-"""What a mask asks of its tokens: how much work each is, and whose keys it needs."""
+"""What a mask asks of its tokens: how much work each one is, and whose keys it needs.
 
-from collections.abc import Callable
+A mask gives, for each key column, a few runs ``start <= row < end`` of the query rows that see it.
+``mask.starts`` and ``mask.ends`` are ``[batch, heads, runs, keys]``, and a run that is not used is ``(0, 0)``.
+"""
+
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -8,76 +11,122 @@ import numpy as np
 
 from ..._core.arrays import Ints
 from ...masks import FlashMask
-from .spans import Keys, Spans, run_bounds
+from .token_ranges import KeySet, TokenRanges, change_points
 
 
 class Needs(NamedTuple):
-    """The keys that are seen from outside the team that holds them."""
+    """The keys that are seen from outside the Ulysses group (or single rank) that owns them."""
 
-    by_pair: dict[tuple[int, int], Keys]
-    """By ``(owner, reader)``. Pairs that need nothing are left out."""
-    by_owner: dict[int, Keys]
-    """The same, for all readers together."""
-    held: dict[int, Keys]
-    """All of each team's keys, needed or not."""
+    by_pair: dict[tuple[int, int], KeySet]
+    """For each ``(owner, reader)``, the owner's keys that the reader's queries see. Empty sets are left out."""
+    by_owner: dict[int, KeySet]
+    """For each owner, its keys that any other group sees."""
+    held: dict[int, KeySet]
+    """For each owner, all of its keys, needed or not."""
 
 
 def row_work(mask: FlashMask) -> Ints:
-    """int64 ``[tokens]``: each row's visible pairs, over all the mask's batch rows and heads."""
-    opened, closed = (np.bincount(rows.ravel(), minlength=mask.num_queries + 1) for rows in (mask.starts, mask.ends))
-    return (opened - closed).cumsum()[:-1]
+    """Return int64 ``[tokens]``: how many keys each query sees, summed over the mask's batch rows and heads."""
+    runs_starting = np.bincount(mask.starts.ravel(), minlength=mask.num_queries + 1)
+    runs_ending = np.bincount(mask.ends.ravel(), minlength=mask.num_queries + 1)
+    return (runs_starting - runs_ending).cumsum()[:-1]
 
 
 def document_bounds(mask: FlashMask) -> Ints:
-    """0, each place that no visible pair reaches across, and the length."""
+    """Return 0, each position that no visible (query, key) pair reaches across, and the number of tokens.
+
+    Causal documents of 2 and 3 tokens give ``[0, 2, 5]``.
+    """
     tokens = np.arange(mask.num_keys, dtype=np.int32)
-    first = np.minimum(np.where(mask.ends > 0, mask.starts, tokens).min(axis=(0, 1, 2)), tokens)
-    last = np.maximum(mask.ends.max(axis=(0, 1, 2)) - 1, tokens)
-    nothing_later = np.maximum.accumulate(last)[:-1] < tokens[1:]
-    nothing_earlier = np.minimum.accumulate(first[::-1])[::-1][1:] >= tokens[1:]
-    return np.concatenate([[0], np.flatnonzero(nothing_later & nothing_earlier) + 1, [len(tokens)]])
+    # The first and the last token that each key is tied to: itself, or a query that sees it.
+    first_reader = np.where(mask.ends > 0, mask.starts, tokens).min(axis=(0, 1, 2))
+    last_reader = mask.ends.max(axis=(0, 1, 2)) - 1
+    first_tied = np.minimum(first_reader, tokens)
+    last_tied = np.maximum(last_reader, tokens)
+
+    # A bound may lie before a token if no earlier key reaches it, and no key from it onward reaches back.
+    candidates = tokens[1:]
+    reach_of_earlier_keys = np.maximum.accumulate(last_tied)[:-1]
+    reach_of_later_keys = np.minimum.accumulate(first_tied[::-1])[::-1][1:]
+    is_bound = (reach_of_earlier_keys < candidates) & (reach_of_later_keys >= candidates)
+    return np.concatenate([[0], np.flatnonzero(is_bound) + 1, [len(tokens)]])
 
 
-def needed_keys(mask: FlashMask, teams: Ints) -> Needs:
-    """``teams[token]`` holds that token's query, key and value."""
-    # A stretch is a run of tokens on one team. A span is a run of its columns that reach the same stretches.
-    stretches = run_bounds(teams)
-    holders = teams[stretches[:-1]]
-    stretch_of = np.arange(len(holders), dtype=np.int32).repeat(np.diff(stretches))
-    starts, ends = (rows.reshape(-1, len(teams)) for rows in (mask.starts, mask.ends))
-    first, stop = stretch_of[starts], np.where(ends > 0, stretch_of[ends - 1] + 1, 0)
-    bounds = run_bounds(np.vstack([first, stop, teams]))
-    first, stop = first.take(bounds[:-1], axis=1).astype(np.intp), stop.take(bounds[:-1], axis=1)
-    owners = teams[bounds[:-1]]
+def needed_keys(mask: FlashMask, group_of_token: Ints) -> Needs:
+    """Return the keys that each Ulysses group needs from each other one. ``group_of_token`` is ``[tokens]``.
 
-    by_owner = _keys_by_owner(bounds, owners)
-    held, by_anyone = by_owner(np.ones(len(owners), np.bool_)), np.zeros(len(owners), np.bool_)
-    by_pair: dict[tuple[int, int], Keys] = {}
+    To stay linear in the tokens, it works on *segments*, which are consecutive tokens of one group, and on ranges of
+    keys that the same segments see. Under a causal mask:
+
+        token                     0    1    2    3    4
+        group                     0    0    1    1    0
+        segment                   0    0    1    1    2
+        segments that see it    0..2 0..2 1..2 1..2 2..2
+
+    The key ranges are {0, 1}, {2, 3} and {4}. Group 1 holds segment 1, so it needs {0, 1} from group 0.
+    Group 0 holds segment 2, so it needs {2, 3} from group 1.
+    """
+    segment_bounds = change_points(group_of_token)
+    group_of_segment = group_of_token[segment_bounds[:-1]]
+    num_segments = len(group_of_segment)
+    segment_of_token = np.arange(num_segments, dtype=np.int32).repeat(np.diff(segment_bounds))
+
+    # Each run of rows as a range of segments: [all runs of a column, keys].
+    run_starts = mask.starts.reshape(-1, mask.num_keys)
+    run_ends = mask.ends.reshape(-1, mask.num_keys)
+    first_segment = segment_of_token[run_starts]
+    end_segment = np.where(run_ends > 0, segment_of_token[run_ends - 1] + 1, 0)
+
+    # One column stands for each range of keys: [all runs of a column, key ranges].
+    range_bounds = change_points(np.vstack([first_segment, end_segment, group_of_token]))
+    first_keys = range_bounds[:-1]
+    first_segment = first_segment.take(first_keys, axis=1).astype(np.intp)
+    end_segment = end_segment.take(first_keys, axis=1)
+    owner_of_range = group_of_token[first_keys]
+
+    key_ranges = _OwnedRanges(range_bounds, owner_of_range)
+    held = key_ranges.key_sets(np.ones(len(first_keys), np.bool_))
+    seen_by_any_reader = np.zeros(len(first_keys), np.bool_)
+    by_pair = {}
     for reader in held:
-        own = np.append(np.flatnonzero(holders == reader), len(holders)).astype(np.int32)
-        next_own = own.repeat(np.diff(own, prepend=-1))  # The reader's first stretch, from each one on.
-        wanted = (next_own.take(first) < stop).any(axis=0) & (owners != reader)
-        by_anyone |= wanted
-        by_pair |= {(owner, reader): keys for owner, keys in by_owner(wanted).items()}
-    return Needs(by_pair, by_owner(by_anyone), held)
+        # A run reaches the reader if the reader's next segment, from the run's first one on, lies inside the run.
+        next_segment = _next_true(group_of_segment == reader)
+        seen = (next_segment.take(first_segment) < end_segment).any(axis=0) & (owner_of_range != reader)
+        seen_by_any_reader |= seen
+        for owner, keys in key_ranges.key_sets(seen).items():
+            by_pair[owner, reader] = keys
+    return Needs(by_pair=by_pair, by_owner=key_ranges.key_sets(seen_by_any_reader), held=held)
 
 
-def _keys_by_owner(bounds: Ints, owners: Ints) -> Callable[[Ints], dict[int, Keys]]:
-    """For the spans between ``bounds``: a function that shares out a boolean choice of them among their owners."""
-    order = owners.astype(np.int16).argsort(kind="stable")  # Only narrow integers are sorted in linear time.
-    edges, lengths = run_bounds(owners[order]), np.diff(bounds).astype(np.int32)[order]
-    groups = [
-        (int(owners[order[first]]), Spans(bounds[order[first:stop]], bounds[order[first:stop] + 1]), slice(first, stop))
-        for first, stop in pairwise(edges.tolist())
-    ]
+def _next_true(flags: Ints) -> Ints:
+    """Return, for each index up to ``len(flags)``, the first index from there on that is True, or ``len(flags)``.
 
-    def share_out(chosen: Ints) -> dict[int, Keys]:
-        chosen = chosen.take(order)
-        sizes = np.add.reduceat(lengths * chosen, edges[:-1], dtype=np.int32).tolist()
+    ``[False, True, False]`` gives ``[1, 1, 3, 3]``.
+    """
+    stops = np.append(np.flatnonzero(flags), len(flags)).astype(np.int32)
+    return stops.repeat(np.diff(stops, prepend=-1))
+
+
+class _OwnedRanges:
+    """The key ranges ``bounds[i] .. bounds[i + 1]``, sorted once by their owners, ``owner_of_range[i]``."""
+
+    def __init__(self, bounds: Ints, owner_of_range: Ints) -> None:
+        # NumPy sorts only narrow integers in linear time.
+        self._order = owner_of_range.astype(np.int16).argsort(kind="stable")
+        self._lengths = np.diff(bounds).astype(np.int32)[self._order]
+        self._owner_bounds = change_points(owner_of_range[self._order])
+        self._owners: list[tuple[int, TokenRanges, slice]] = []
+        for first, end in pairwise(self._owner_bounds.tolist()):
+            indices = self._order[first:end]
+            ranges = TokenRanges(starts=bounds[indices], ends=bounds[indices + 1])
+            self._owners.append((int(owner_of_range[indices[0]]), ranges, slice(first, end)))
+
+    def key_sets(self, chosen: Ints) -> dict[int, KeySet]:
+        """Return each owner's keys in the ranges that the boolean ``[ranges]`` chooses. Empty sets are left out."""
+        chosen = chosen.take(self._order)
+        sizes = np.add.reduceat(self._lengths * chosen, self._owner_bounds[:-1], dtype=np.int32).tolist()
         return {
-            owner: Keys(spans, np.packbits(chosen[run]), size)
-            for (owner, spans, run), size in zip(groups, sizes, strict=True)
+            owner: KeySet(ranges=ranges, chosen_bits=np.packbits(chosen[owners_part]), size=size)
+            for (owner, ranges, owners_part), size in zip(self._owners, sizes, strict=True)
             if size
         }
-
-    return share_out
