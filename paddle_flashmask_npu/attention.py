@@ -1,51 +1,50 @@
-"""`flashmask_attention` and `varlen_attention`."""
+"""Attention under a FlashMask, for batched tensors and for sequences that are packed end to end."""
 
-from itertools import pairwise
-from typing import Any
-
-import paddle
-from einops import rearrange
+from numpy.typing import ArrayLike
 from paddle import Tensor
 
-from ._core.arrays import Ints
-from ._core.checks import check_bool
-from ._core.tensors import empty
-from ._dispatch.arguments import BATCHED, PACKED, checked_inputs, checked_params, checked_sink, checked_slopes
-from ._dispatch.autograd import attend
+from ._core.checks import MAX_TOKENS, check_bool
+from ._core.tensors import place_of
+from ._dispatch.arguments import BATCHED, PACKED, Sizes, checked_slopes
+from ._dispatch.local import attend
 from ._dispatch.mask_cache import given_mask, given_varlen_mask
-from ._dispatch.seeds import draw_dropout, seed_offset_tensor
-from .backends.contract import AttentionParams
-from .backends.dropout import Dropout
-from .masks.flashmask import Window
-from .masks.positions import whole_positions
-from .masks.varlen import checked_bounds
+from ._dispatch.per_sequence import attend_per_sequence
+from ._dispatch.prepare import prepare, results
+from .masks import FlashMask
+from .masks.positions import Positions, whole_positions
+from .masks.varlen import checked_bounds, checked_cu_seqlens
+from .masks.windows import Window
+
+__all__ = ["flashmask_attention", "varlen_attention"]
 
 
 def flashmask_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    startend_row_indices: Any = None,
+    startend_row_indices: FlashMask | Tensor | ArrayLike | None = None,
     *,
     dropout: float = 0.0,
     causal: bool = False,
     window_size: Window | None = None,
     return_softmax_lse: bool = False,
     return_seed_offset: bool = False,
-    fixed_seed_offset: Any = None,
+    fixed_seed_offset: Tensor | ArrayLike | None = None,
     rng_name: str = "",
     training: bool = True,
     name: str | None = None,
     softmax_scale: float | None = None,
-    block_mask: Any = None,
-    alibi_slopes: Any = None,
+    block_mask: Tensor | ArrayLike | None = None,
+    alibi_slopes: Tensor | ArrayLike | None = None,
     alibi_mode: str = "linear",
     bias: Tensor | None = None,
     softcap: float | None = None,
     sink: Tensor | None = None,
     backend: str | None = None,
-) -> Any:
-    """Attention under a FlashMask, in memory linear in the length. Paddle's signature, then some additions.
+) -> Tensor | list[Tensor]:
+    """Compute attention under a FlashMask, in memory linear in the length.
+
+    The arguments are those of Paddle's function of this name, followed by some additions.
 
     Args:
         query: ``[batch, queries, heads, dim]``, in float32, bfloat16 or float16, with any strides.
@@ -72,126 +71,156 @@ def flashmask_attention(
         backend: ``"cpu"``, ``"ascend"``, ``"triton"`` or ``"portable"``. By default it follows the device.
 
     Returns:
-        The output, ``[batch, queries, heads, value dim]``, or a list of it and whatever else was asked for.
-        A row that sees nothing has output 0 and LSE ``-inf``, or its sink.
+        The output, ``[batch, queries, heads, value dim]``. If more was asked for, a list of the output, the LSE and
+        the seed and offset, in that order. A row that sees nothing has output 0, and LSE ``-inf`` or its sink.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or the query, key and value differ in dtype.
+        ValueError: If shapes or devices disagree, or the named backend can't run the call.
+
+    Example:
+        With a query and a key of zero, each output is the mean of the values that its row sees.
+
+        >>> zeros = paddle.zeros([1, 4, 1, 1])
+        >>> value = paddle.to_tensor([1.0, 2.0, 3.0, 4.0]).reshape([1, 4, 1, 1])
+        >>> mask = fm.masks.causal_document([2, 2])
+        >>> fm.flashmask_attention(zeros, zeros, value, mask).flatten().tolist()
+        [1.0, 1.5, 3.0, 3.5]
     """
     check_bool("return_softmax_lse", return_softmax_lse)
     check_bool("return_seed_offset", return_seed_offset)
-    query, key, value, sizes = checked_inputs(query, key, value, BATCHED)
-    place = query.place
-    mask = given_mask(startend_row_indices, causal, window_size, sizes.queries, sizes.keys)
-    params = checked_params(
-        sizes,
-        place,
-        mask,
-        whole_positions(mask),
+
+    def find_mask(sizes: Sizes) -> tuple[FlashMask, Positions]:
+        mask = given_mask(startend_row_indices, causal, window_size, sizes.queries, sizes.keys)
+        return mask, whole_positions(mask)
+
+    operands, params = prepare(
+        query,
+        key,
+        value,
+        BATCHED,
+        find_mask,
         softmax_scale=softmax_scale,
         softcap=softcap,
         bias=bias,
         alibi_slopes=alibi_slopes,
         alibi_mode=alibi_mode,
         block_mask=block_mask,
-        dropout=draw_dropout(dropout, training, fixed_seed_offset, rng_name, place),
+        sink=sink,
+        dropout=dropout,
+        training=training,
+        fixed_seed_offset=fixed_seed_offset,
+        rng_name=rng_name,
     )
-    sink = None if sink is None else checked_sink(sink, sizes.heads, place)
-    out, lse = attend(query, key, value, params, sink, backend)
-    return _results(out, lse if return_softmax_lse else None, return_seed_offset, params.dropout)
+    out, lse = attend(operands, params, backend)
+    return results(
+        out,
+        lse,
+        BATCHED,
+        return_softmax_lse=return_softmax_lse,
+        return_seed_offset=return_seed_offset,
+        dropout=params.dropout,
+    )
 
 
 def varlen_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    cu_seqlens_q: Any,
-    cu_seqlens_k: Any,
+    cu_seqlens_q: Tensor | ArrayLike,
+    cu_seqlens_k: Tensor | ArrayLike,
     *,
     dropout: float = 0.0,
     causal: bool = False,
     window_size: Window | None = None,
     return_softmax_lse: bool = False,
     return_seed_offset: bool = False,
-    fixed_seed_offset: Any = None,
+    fixed_seed_offset: Tensor | ArrayLike | None = None,
     rng_name: str = "",
     training: bool = True,
     softmax_scale: float | None = None,
-    alibi_slopes: Any = None,
+    alibi_slopes: Tensor | ArrayLike | None = None,
     alibi_mode: str = "linear",
     softcap: float | None = None,
     sink: Tensor | None = None,
     backend: str | None = None,
-) -> Any:
-    """Attention within each of several sequences that are packed end to end.
+) -> Tensor | list[Tensor]:
+    """Compute attention within each of several sequences that are packed end to end.
 
-    Query, key, value and the output are ``[tokens, heads, dim]``, and the LSE is ``[tokens, heads]``.
-    ``cu_seqlens_q`` and ``cu_seqlens_k`` are ``[sequences + 1]`` integers that start with 0. Rows past the last of
-    them see nothing. The diagonal, the window and ALiBi are each sequence's own, and ``alibi_slopes`` are
-    ``[heads]`` or ``[sequences, heads]``. The other options are those of `flashmask_attention`.
+    The diagonal, the window and ALiBi's distances are each sequence's own.
+
+    Args:
+        query: ``[query tokens, heads, dim]``, in float32, bfloat16 or float16, with any strides.
+        key: ``[key tokens, kv heads, dim]``. ``heads`` is a multiple of ``kv heads``.
+        value: ``[key tokens, kv heads, value dim]``.
+        cu_seqlens_q: ``[sequences + 1]`` cumulative lengths that start with 0. Rows past the last one see nothing.
+        cu_seqlens_k: The same for the keys.
+        dropout: The probability of dropping an attention weight while ``training``.
+        causal: Hide what lies above each sequence's bottom-right diagonal.
+        window_size: Also hide what lies outside ``(left, right)``, or one number for both. It is inclusive.
+        return_softmax_lse: Also return the log-sum-exp, float32 ``[query tokens, heads]``. It has no gradient.
+        return_seed_offset: Also return the int64 pair that, as ``fixed_seed_offset``, repeats this dropout.
+        fixed_seed_offset: A seed and an offset for dropout. By default they follow ``paddle.seed``.
+        rng_name: A named Paddle generator whose seed also shapes the dropout pattern.
+        training: False turns dropout off.
+        softmax_scale: The factor on ``q.k``. By default ``dim ** -0.5``.
+        alibi_slopes: ``[heads]``, or ``[sequences, heads]`` at the cost of one call for each sequence.
+        alibi_mode: ``"linear"``, or ``"sqrt"`` to take the root of ALiBi's distance.
+        softcap: Replace each scaled ``q.k`` by ``softcap * tanh(score / softcap)``, before ALiBi.
+        sink: ``[heads]`` logits that join the softmax's denominator. They can have a gradient.
+        backend: As in `flashmask_attention`.
+
+    Returns:
+        The output, ``[query tokens, heads, value dim]``. If more was asked for, a list of the output, the LSE and the
+        seed and offset, in that order.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or the query, key and value differ in dtype.
+        ValueError: If shapes disagree, or the cumulative lengths decrease or run past the tokens.
+
+    Example:
+        >>> zeros = paddle.zeros([4, 1, 1])
+        >>> value = paddle.to_tensor([1.0, 2.0, 3.0, 4.0]).reshape([4, 1, 1])
+        >>> fm.varlen_attention(zeros, zeros, value, [0, 2, 4], [0, 2, 4]).flatten().tolist()
+        [1.5, 1.5, 3.5, 3.5]
     """
     check_bool("return_softmax_lse", return_softmax_lse)
     check_bool("return_seed_offset", return_seed_offset)
-    query, key, value, sizes = checked_inputs(query, key, value, PACKED)
-    place = query.place
-    query_bounds, key_bounds = checked_bounds(cu_seqlens_q, cu_seqlens_k, sizes.queries, sizes.keys)
-    params = checked_params(
-        sizes,
-        place,
-        *given_varlen_mask(query_bounds, key_bounds, causal, window_size, sizes.queries, sizes.keys),
+    query_bounds = checked_cu_seqlens("cu_seqlens_q", cu_seqlens_q, MAX_TOKENS)
+    key_bounds = checked_cu_seqlens("cu_seqlens_k", cu_seqlens_k, MAX_TOKENS)
+
+    def find_mask(sizes: Sizes) -> tuple[FlashMask, Positions]:
+        bounds = checked_bounds(query_bounds, key_bounds, sizes.queries, sizes.keys)
+        return given_varlen_mask(*bounds, causal, window_size, sizes.queries, sizes.keys)
+
+    operands, params = prepare(
+        query,
+        key,
+        value,
+        PACKED,
+        find_mask,
         softmax_scale=softmax_scale,
         softcap=softcap,
         alibi_mode=alibi_mode,
-        dropout=draw_dropout(dropout, training, fixed_seed_offset, rng_name, place),
+        sink=sink,
+        dropout=dropout,
+        training=training,
+        fixed_seed_offset=fixed_seed_offset,
+        rng_name=rng_name,
     )
-    sink = None if sink is None else checked_sink(sink, sizes.heads, place)
-    slopes = None if alibi_slopes is None else checked_slopes(alibi_slopes, len(query_bounds) - 1, sizes.heads, place)
-    params = params._replace(alibi_slopes=slopes)
-    if slopes is not None and slopes.shape[0] > 1 and sizes.queries and sizes.keys:
-        out, lse = _sequence_by_sequence(query, key, value, params, slopes, sink, backend, query_bounds, key_bounds)
+    slopes = None
+    if alibi_slopes is not None:
+        slopes = checked_slopes(alibi_slopes, len(query_bounds) - 1, query.shape[1], place_of(query))
+
+    if slopes is not None and slopes.shape[0] > 1 and 0 not in params.mask.shape:
+        out, lse = attend_per_sequence(operands, params, slopes, backend, query_bounds, key_bounds)
     else:
-        out, lse = attend(query, key, value, params, sink, backend)
-    lse = rearrange(lse, "1 heads tokens -> tokens heads").contiguous() if return_softmax_lse else None
-    return _results(out.squeeze(0), lse, return_seed_offset, params.dropout)
-
-
-def _sequence_by_sequence(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    params: AttentionParams,
-    slopes: Tensor,
-    sink: Tensor | None,
-    backend: str | None,
-    query_bounds: Ints,
-    key_bounds: Ints,
-) -> tuple[Tensor, Tensor]:
-    """Each sequence has its own slopes, and a backend takes one set for a whole batch row."""
-    # The last sequence takes the tails too, which the mask hides.
-    row_cuts, column_cuts = [*query_bounds[:-1].tolist(), query.shape[1]], [*key_bounds[:-1].tolist(), key.shape[1]]
-    pieces = zip(_cut(query, row_cuts), _cut(key, column_cuts), _cut(value, column_cuts), strict=True)
-    outs, lses = [], []
-    for n, (q, k, v) in enumerate(pieces):
-        rows, columns = slice(*row_cuts[n : n + 2]), slice(*column_cuts[n : n + 2])
-        if rows.start == rows.stop:
-            continue
-        part = params._replace(
-            mask=params.mask.slice(rows, columns),
-            positions=params.positions.take(rows, columns),
-            alibi_slopes=slopes[n : n + 1],
-        )
-        out, lse = attend(q, k, v, part, sink, backend)
-        outs.append(out.astype("float32"))  # Paddle's concat has no bfloat16 gradient on the CPU.
-        lses.append(lse)
-    return paddle.concat(outs, axis=1).astype(query.dtype), paddle.concat(lses, axis=2)
-
-
-def _cut(tensor: Tensor, cuts: list[int]) -> list[Tensor]:
-    """One split, because the gradient of each slice would be as large as the whole."""
-    sizes = [last - first for first, last in pairwise(cuts)]
-    parts = iter(paddle.split(tensor.astype("float32"), [size for size in sizes if size], axis=1))
-    nothing = empty([1, 0, *tensor.shape[2:]], tensor.dtype, tensor.place)
-    return [next(parts).astype(tensor.dtype) if size else nothing for size in sizes]
-
-
-def _results(out: Tensor, lse: Tensor | None, return_seed_offset: bool, dropout: Dropout | None) -> Any:
-    if lse is None and not return_seed_offset:
-        return out
-    return [out, *([] if lse is None else [lse]), *([seed_offset_tensor(dropout)] if return_seed_offset else [])]
+        out, lse = attend(operands, params._replace(alibi_slopes=slopes), backend)
+    return results(
+        out,
+        lse,
+        PACKED,
+        return_softmax_lse=return_softmax_lse,
+        return_seed_offset=return_seed_offset,
+        dropout=params.dropout,
+    )

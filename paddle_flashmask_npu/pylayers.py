@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 import paddle
 
 from ._core.checks import MAX_ROWS, check_int, integer_list
 from ._core.host_memory import require_tensor
 from ._core.pylayer_guards import guarded
-from ._core.rows import add_rows, first_repeat, put_rows, take_rows
+from ._core.rows import RowIndex
 
 __all__ = ["IndexFirstAxis", "IndexPutFirstAxis", "index_first_axis", "index_put_first_axis"]
 
@@ -22,11 +21,11 @@ class IndexFirstAxis(paddle.autograd.PyLayer):
         require_tensor("input", input, min_axes=1)
         ctx.count = input.shape[0]
         rows = _remember_rows(ctx, indices, ctx.count)
-        return take_rows(input, rows)
+        return rows.take_copy(input)
 
     @staticmethod
     def backward(ctx: Any, grad_output: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        return add_rows(grad_output, ctx.rows, ctx.count), *ctx.other_gradients
+        return ctx.rows.spread_sum(grad_output), *ctx.other_gradients
 
 
 @guarded
@@ -42,13 +41,13 @@ class IndexPutFirstAxis(paddle.autograd.PyLayer):
             ctx.other_gradients += (None,)
         if len(rows) != values.shape[0]:
             raise ValueError(f"indices must have one entry for each of the {values.shape[0]} values, got {len(rows)}")
-        if (repeat := first_repeat(rows)) is not None:
+        if (repeat := rows.first_repeat) is not None:
             raise ValueError(f"indices must be distinct, as a row can hold only one value, but {repeat} is repeated")
-        return put_rows(values, rows, count)
+        return rows.spread_copy(values)
 
     @staticmethod
     def backward(ctx: Any, grad_output: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        return take_rows(grad_output, ctx.rows), *ctx.other_gradients
+        return ctx.rows.take_copy(grad_output), *ctx.other_gradients
 
 
 def index_first_axis(input: paddle.Tensor, indices: Any) -> paddle.Tensor:
@@ -78,9 +77,9 @@ def index_put_first_axis(values: paddle.Tensor, indices: Any, first_axis_dim: in
     return IndexPutFirstAxis.apply(values, indices, first_axis_dim)
 
 
-def _remember_rows(ctx: Any, indices: Any, count: int) -> np.ndarray:
+def _remember_rows(ctx: Any, indices: Any, count: int) -> RowIndex:
     """Check the indices, and keep a copy that later changes to the caller's tensor cannot reach."""
-    ctx.rows = integer_list("indices", indices, maximum=count - 1)
+    ctx.rows = RowIndex(integer_list("indices", indices, maximum=count - 1), count)
     # Paddle wants one gradient from `backward` for each argument that was a tensor.
     ctx.other_gradients = (None,) if isinstance(indices, paddle.Tensor) else ()
     return ctx.rows

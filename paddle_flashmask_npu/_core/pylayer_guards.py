@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import paddle
 from paddle import Tensor
 
+from .paddle_compat import before_gradient
+
 Layer = TypeVar("Layer")
 
 
@@ -15,9 +17,11 @@ class _Token:
 
 
 def guarded(layer: Layer) -> Layer:
-    """Make a PyLayer with one output raise where it would crash, or give a second derivative of zero."""
+    """Decorate a PyLayer with one output, so that it raises where it would crash or give a second derivative of 0."""
     target: Any = layer
-    unguarded_forward, unguarded_backward, unguarded_apply = target.forward, target.backward, target.apply
+    unguarded_forward = target.forward
+    unguarded_backward = target.backward
+    unguarded_apply = target.apply
 
     def forward(ctx: Any, token: _Token, *args: Any, **kwargs: Any) -> Tensor:
         ctx.token = token
@@ -30,12 +34,15 @@ def guarded(layer: Layer) -> Layer:
 
     def apply(*args: Any, **kwargs: Any) -> Tensor:
         token = _Token()
-        out, alive = unguarded_apply(token, *args, **kwargs), weakref.ref(token)
+        out = unguarded_apply(token, *args, **kwargs)
         if not out.stop_gradient:
-            out._register_grad_hook(lambda _: _require_context(alive))
+            alive = weakref.ref(token)
+            before_gradient(out, lambda _: _require_context(alive))
         return out
 
-    target.forward, target.backward, target.apply = staticmethod(forward), staticmethod(backward), staticmethod(apply)
+    target.forward = staticmethod(forward)
+    target.backward = staticmethod(backward)
+    target.apply = staticmethod(apply)
     return layer
 
 
@@ -47,19 +54,24 @@ def _require_context(token: weakref.ref[_Token]) -> None:
         )
 
 
-def save_tensors(ctx: Any, tensors: Sequence[Tensor], out: Tensor) -> None:
-    """Keep tensors for a PyLayer's backward pass. The layer's output, ``out``, may be among them."""
+def save_tensors(ctx: Any, tensors: Sequence[Tensor | None], out: Tensor) -> None:
+    """Keep tensors for a PyLayer's backward pass. The layer's output, ``out``, and None may be among them."""
     # The output holds the layer's context. If that held the output too, only a backward pass would free the graph.
-    ctx.save_for_backward(*[tensor.detach() if tensor is out else tensor for tensor in tensors])
-    ctx.states = [(tensor.inplace_version, tensor.shape, tensor.element_size()) for tensor in tensors]
+    ctx.save_for_backward(*[tensor.detach() if tensor is out else tensor for tensor in tensors if tensor is not None])
+    ctx.states = [None if x is None else (x.inplace_version, x.shape, x.element_size()) for x in tensors]
 
 
-def saved_tensors(ctx: Any) -> Sequence[Tensor]:
-    saved = ctx.saved_tensor()
-    for tensor, (version, shape, element_size) in zip(saved, ctx.states, strict=True):
-        if tensor.inplace_version > version or tensor.shape != shape or tensor.element_size() != element_size:
-            raise RuntimeError(
-                "an input or output of attention was changed in place before its backward pass, which needs "
-                "the old values; use the operation's form without a trailing underscore, or clone the tensor first"
-            )
-    return saved
+def saved_tensors(ctx: Any) -> list[Any]:
+    """Return what `save_tensors` kept, or raise if any of it has been changed since."""
+    present = iter(ctx.saved_tensor())
+    return [None if state is None else _unchanged(next(present), *state) for state in ctx.states]
+
+
+def _unchanged(tensor: Tensor, version: int, shape: list[int], element_size: int) -> Tensor:
+    # Assigning to `tensor.data` leaves the version as it was, but a kernel must not read past the new buffer.
+    if tensor.inplace_version > version or tensor.shape != shape or tensor.element_size() != element_size:
+        raise RuntimeError(
+            "an input or output of attention was changed in place before its backward pass, which needs "
+            "the old values; use the operation's form without a trailing underscore, or clone the tensor first"
+        )
+    return tensor

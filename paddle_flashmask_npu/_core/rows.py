@@ -1,69 +1,142 @@
-"""Moving whole rows of a tensor, in any dtype and on any device. Row numbers are int64 arrays, already checked.
+"""Gathering and scattering rows, in any dtype and on any device. None of this records gradients.
 
-On the CPU, NumPy copies the bits. Elsewhere a move is a `gather` along axis 0, which every device does soundly. None of
-this records gradients; the PyLayers do that.
+Paddle's own indexing is not safe everywhere. The CPU lacks half-precision kernels, so there NumPy copies the bits.
+On an NPU several kernels are wrong or wait for the device, so there only `gather` and `scatter` are used, in the
+ways that every device agrees on.
 """
+
+from functools import cached_property
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
-from .host_memory import host_view, in_host_memory, take_on_host, tensor_beside
-from .tensors import dtype_name, full, without_autocast
-
-
-@without_autocast
-def take_rows(source: paddle.Tensor, rows: np.ndarray) -> paddle.Tensor:
-    """``source[rows]``."""
-    if _is_float8(source):
-        return take_rows(source.cast("float32"), rows).cast(source.dtype)
-    if not len(rows) or 0 in source.shape:
-        return _zeros(len(rows), source)
-    if in_host_memory(source):
-        return take_on_host(source, rows, 0)
-    return paddle.gather(source, tensor_beside(source, rows), axis=0)
+from .arrays import Ints
+from .host_memory import host_view, in_host_memory, take_on_host
+from .paddle_compat import Place
+from .slices import along, narrow, pad, put_at, zeros
+from .tensors import device_name, dtype_name, without_autocast
 
 
-@without_autocast
-def put_rows(values: paddle.Tensor, rows: np.ndarray, count: int) -> paddle.Tensor:
-    """``count`` rows of zeros, with ``values`` at ``rows``, which are distinct."""
-    if _is_float8(values):
-        return put_rows(values.cast("float32"), rows, count).cast(values.dtype)
-    if not len(rows) or 0 in values.shape:
-        return _zeros(count, values)
-    origins = np.full(count, len(rows))
-    origins[rows] = np.arange(len(rows))
-    if not in_host_memory(values):
-        return take_rows(paddle.concat([values, _zeros(1, values)]), origins)
-    result = take_on_host(values, origins, 0)
-    host_view(result)[origins == len(rows)] = 0
-    return result
+class RowIndex:
+    """Some of the ``total`` positions of an axis, in any order and already checked.
+
+    An upload waits for the device, so the index uploads its positions once. Keep it for as long as it is needed.
+
+    With ``positions = [2, 0]`` and ``total = 3``, `take` turns ``[a, b, c]`` into ``[c, a]``, and `spread` turns
+    ``[c, a]`` into ``[a, 0, c]``.
+    """
+
+    def __init__(self, positions: Ints, total: int) -> None:
+        self.positions = positions
+        self.total = total
+        self._uploads: dict[tuple[str, str], Tensor] = {}
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @cached_property
+    def as_slice(self) -> slice | None:
+        """The positions as a slice if they are consecutive, and otherwise None."""
+        if not (np.diff(self.positions) == 1).all():
+            return None
+        first = int(self.positions[0]) if len(self) else 0
+        return slice(first, first + len(self))
+
+    def take(self, tensor: Tensor, axis: int = 0) -> Tensor:
+        """Return the rows at the positions. Consecutive ones cost no copy, so the result may be a view."""
+        if self.as_slice is not None:
+            return narrow(tensor, axis, self.as_slice)
+        return self.take_copy(tensor, axis)
+
+    @without_autocast
+    def take_copy(self, tensor: Tensor, axis: int = 0) -> Tensor:
+        """Return the rows at the positions, in memory of their own."""
+        if _is_float8(tensor):
+            return self.take_copy(tensor.cast("float32"), axis).cast(tensor.dtype)
+        if not len(self) or 0 in tensor.shape:
+            return zeros(tensor, axis, len(self))
+        if in_host_memory(tensor):
+            return take_on_host(tensor, self.positions, axis)
+        return gather_rows(tensor, self._uploaded("positions", tensor.place), axis)
+
+    def spread(self, rows: Tensor, axis: int = 0) -> Tensor:
+        """Return ``total`` rows, with the given ones at the positions and zeros elsewhere. It may be a view.
+
+        The positions must not repeat.
+        """
+        if self.as_slice is not None:
+            return pad(rows, axis, self.total, before=self.as_slice.start)
+        return self.spread_copy(rows, axis)
+
+    @without_autocast
+    def spread_copy(self, rows: Tensor, axis: int = 0) -> Tensor:
+        """Return what `spread` does, in memory of its own."""
+        if _is_float8(rows):
+            return self.spread_copy(rows.cast("float32"), axis).cast(rows.dtype)
+        if 0 in rows.shape:
+            return zeros(rows, axis, self.total)
+        # Each row of the result is gathered: from the given rows, or from one more row of zeros behind them.
+        if not in_host_memory(rows):
+            with_zero_row = pad(rows, axis, len(self) + 1)
+            return gather_rows(with_zero_row, self._uploaded("sources", rows.place), axis)
+        sources = self._sources()
+        result = take_on_host(rows, sources, axis)
+        host_view(result)[along(axis, sources == len(self))] = 0
+        return result
+
+    @without_autocast
+    def spread_sum(self, rows: Tensor) -> Tensor:
+        """Return `spread_copy` along axis 0, where rows at a repeated position add up, in float32 or wider."""
+        if 0 in rows.shape or self.first_repeat is None:
+            return self.spread_copy(rows)
+        if rows.is_complex():
+            return paddle.as_complex(self.spread_sum(paddle.as_real(rows)))
+        wide = rows if rows.dtype == paddle.float64 else rows.cast("float32")
+        return scatter_add_rows(wide, self._uploaded("positions", rows.place), self.total).cast(rows.dtype)
+
+    def overwrite(self, total: Tensor, rows: Tensor) -> Tensor:
+        """Return float32 ``total`` with ``rows`` at the positions on axis 0. It may change ``total``."""
+        if self.as_slice is not None:
+            return put_at(total, 0, self.as_slice, rows)
+        return paddle.scatter(total, self._uploaded("positions", total.place), rows)
+
+    @cached_property
+    def first_repeat(self) -> int | None:
+        """The smallest position that occurs twice, or None if all are distinct."""
+        if (self.positions[1:] > self.positions[:-1]).all():
+            return None
+        ordered = np.sort(self.positions)
+        repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+        return int(repeats[0]) if repeats.size else None
+
+    def _sources(self) -> Ints:
+        """Return, for each of the ``total`` positions, its number in this index, or ``len(self)`` if it is absent."""
+        sources = np.full(self.total, len(self))
+        sources[self.positions] = np.arange(len(self))
+        return sources
+
+    def _uploaded(self, which: str, place: Place) -> Tensor:
+        """Return the ``"positions"`` or the ``"sources"`` as an int32 tensor on a device."""
+        key = which, device_name(place)
+        if key not in self._uploads:
+            values = self.positions if which == "positions" else self._sources()
+            self._uploads[key] = paddle.to_tensor(values.astype(np.int32), place=place)
+        return self._uploads[key]
 
 
-@without_autocast
-def add_rows(values: paddle.Tensor, rows: np.ndarray, count: int) -> paddle.Tensor:
-    """As `put_rows`, but rows may repeat and are summed, in float32 or wider."""
-    if first_repeat(rows) is None or 0 in values.shape:
-        return put_rows(values, rows, count)
-    if values.is_complex():
-        return paddle.as_complex(add_rows(paddle.as_real(values), rows, count))
-    wide = values if values.dtype == paddle.float64 else values.cast("float32")
-    # Some devices clear the rows first and an NPU does not, which comes to the same on zeros.
-    return paddle.scatter(_zeros(count, wide), tensor_beside(wide, rows), wide, overwrite=False).cast(values.dtype)
+def gather_rows(tensor: Tensor, positions: Tensor, axis: int = 0) -> Tensor:
+    """Return the rows at ``positions``, a flat integer tensor that is already on the device."""
+    return paddle.gather(tensor, positions, axis=axis)
 
 
-def first_repeat(rows: np.ndarray) -> int | None:
-    """The smallest number that occurs twice, if there is one."""
-    if (rows[1:] > rows[:-1]).all():
-        return None
-    ordered = np.sort(rows)
-    repeats = ordered[1:][ordered[1:] == ordered[:-1]]
-    return int(repeats[0]) if repeats.size else None
+def scatter_add_rows(rows: Tensor, positions: Tensor, total: int) -> Tensor:
+    """Return ``total`` rows of zeros, with each of ``rows`` added at its entry of ``positions``, a flat tensor."""
+    # Some devices clear the target rows first and an NPU does not, which comes to the same on zeros.
+    # scatter_nd_add would need no zeros, but on an NPU it waits for the device.
+    return paddle.scatter(zeros(rows, 0, total), positions, rows, overwrite=False)
 
 
-def _zeros(count: int, like: paddle.Tensor) -> paddle.Tensor:
-    return full([count, *like.shape[1:]], 0, like.dtype, like.place)
-
-
-def _is_float8(tensor: paddle.Tensor) -> bool:
+def _is_float8(tensor: Tensor) -> bool:
     # Neither NumPy nor `gather` knows these types. float32 holds each of their values exactly.
     return dtype_name(tensor.dtype).startswith("float8")

@@ -1,6 +1,10 @@
-"""Small things about Paddle tensors that every layer needs."""
+"""Small operations on Paddle tensors that every layer needs.
 
-from collections.abc import Callable, Sequence
+Paddle's operators are unreliable on empty tensors, which a rank without tokens or heads has. Several functions here
+exist to go round them.
+"""
+
+from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -9,22 +13,27 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from .paddle_compat import DType, Place, autocast_dtype, current_place, empty, full
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
 FLOAT_DTYPES = {paddle.float32: "float32", paddle.bfloat16: "bfloat16", paddle.float16: "float16"}
-
-_amp = paddle.base.core._get_amp_attrs
-_AMP_OFF = paddle.base.core.AmpLevel.O0
+"""The dtypes that attention takes, with their names."""
 
 
 def dtype_name(dtype: Any) -> str:
-    """``"float32"`` and so on, for Paddle's dtypes, NumPy's and names."""
+    """Return a name such as ``"float32"`` for a Paddle dtype, a NumPy dtype or a name."""
     return getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
 
 
+def device_name(place: Place) -> str:
+    """Return a name such as ``"cpu"`` or ``"npu:0"``. Unlike a place, it can be the key of a cache."""
+    return str(place).removeprefix("Place(").rstrip(")")
+
+
 def device_type(tensor: Tensor) -> str:
-    """``"cpu"``, ``"gpu"``, ``"npu"`` and so on."""
+    """Return the kind of the tensor's device, such as ``"cpu"``, ``"gpu"`` or ``"npu"``."""
     place = tensor.place
     if place.is_cpu_place():
         return "cpu"
@@ -33,38 +42,53 @@ def device_type(tensor: Tensor) -> str:
     return device_name(place).partition(":")[0]
 
 
-# paddle.empty and paddle.full can only use the current device before Paddle 3.2, and take three times as long.
-def empty(shape: Sequence[int], dtype: Any, place: Any) -> Tensor:
-    return paddle._C_ops.empty(shape, dtype, place)
+def place_of(tensor: Tensor) -> Place:
+    """Return the tensor's device. An empty one may claim the CPU wherever it came from, so it gets the current one."""
+    return current_place() if 0 in tensor.shape else tensor.place
 
 
-def full(shape: Sequence[int], value: float, dtype: Any, place: Any) -> Tensor:
-    return paddle._C_ops.full(shape, float(value), dtype, place)
+def on_device(array: NDArray[Any], place: Place) -> Tensor:
+    """Return a copy of a host array, which must never be changed.
 
-
-def on_device(array: NDArray[Any], place: Any) -> Tensor:
-    """A copy, never to be changed, of a host array. An upload waits for the device, so equal arrays share one."""
-    return _uploaded(array.tobytes(), array.dtype, array.shape, device_name(place))
-
-
-def device_name(place: Any) -> str:
-    """``"cpu"`` or ``"npu:0"``, which unlike a place can be the key of a cache."""
-    return str(place).removeprefix("Place(").rstrip(")")
+    An upload waits for the device, so the last few are kept, and equal arrays share one.
+    """
+    return _upload(array.tobytes(), array.dtype, array.shape, device_name(place))
 
 
 @lru_cache(32)
-def _uploaded(contents: bytes, dtype: Any, shape: tuple[int, ...], device: str) -> Tensor:
+def _upload(contents: bytes, dtype: np.dtype[Any], shape: tuple[int, ...], device: str) -> Tensor:
     return paddle.to_tensor(np.frombuffer(contents, dtype).reshape(shape), place=device)
 
 
-def autocast_dtype() -> Any:
-    """The dtype that ``paddle.amp.auto_cast`` computes in right now, or None."""
-    state = _amp()
-    return None if state._amp_level == _AMP_OFF else getattr(paddle, state._amp_dtype)
+def cast(tensor: Tensor, dtype: DType) -> Tensor:
+    """Return ``tensor.astype(dtype)``, also for an empty tensor."""
+    if tensor.dtype == dtype:
+        return tensor
+    return empty(tensor.shape, dtype, place_of(tensor)) if 0 in tensor.shape else tensor.astype(dtype)
+
+
+def add(total: Tensor, part: Tensor) -> Tensor:
+    """Return ``total + part``, also for empty tensors."""
+    return total if 0 in total.shape else total + part
+
+
+def masked_fill(values: Tensor, condition: Tensor, constant: float) -> Tensor:
+    """Return ``values`` with ``constant`` wherever ``condition``, which broadcasts to their shape, is True."""
+    return paddle.where(condition.expand(values.shape), _filled_like(values, constant), values)
+
+
+def keep_where(values: Tensor, condition: Tensor, otherwise: float) -> Tensor:
+    """Return ``values`` with ``otherwise`` wherever ``condition``, which broadcasts to their shape, is False."""
+    return paddle.where(condition.expand(values.shape), values, _filled_like(values, otherwise))
+
+
+def _filled_like(values: Tensor, constant: float) -> Tensor:
+    # Given a number or a smaller tensor, paddle.where broadcasts with several more kernels.
+    return full(values.shape, constant, values.dtype, values.place)
 
 
 def without_autocast(function: Callable[P, T]) -> Callable[P, T]:
-    """Keep a function's float32 arithmetic in float32 under ``paddle.amp.auto_cast``."""
+    """Decorate a function so that its float32 arithmetic stays float32 under ``paddle.amp.auto_cast``."""
 
     @wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:

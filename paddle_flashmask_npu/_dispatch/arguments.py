@@ -1,26 +1,33 @@
-"""From what the user passes to what a backend takes, or to a clear error."""
+"""Checks of attention's tensors and score terms. Each gives what a backend takes, or raises a clear error."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
+from numpy.typing import NDArray
 from paddle import Tensor
 
-from .._core.checks import MAX_HEAD_DIM, MAX_TOKENS, check_choice, check_float, host_array
-from .._core.tensors import FLOAT_DTYPES, autocast_dtype, on_device
-from ..backends.contract import AttentionParams
-from ..backends.dropout import Dropout
-from ..masks import FlashMask
-from ..masks.positions import Positions
+from .._core.arrays import ceil_div
+from .._core.checks import MAX_HEAD_DIM, MAX_TOKENS, check_float, host_array
+from .._core.paddle_compat import Place, autocast_dtype, same_place
+from .._core.tensors import FLOAT_DTYPES, cast, on_device, place_of
 from ..masks.tiles import BLOCK
 
-BATCHED = ("batch", "length", "heads", "dim")
-PACKED = ("tokens", "heads", "dim")
-_ALL_ALIKE = [(dtype,) * 3 for dtype in FLOAT_DTYPES]  # A list tries identity first, and hashing a dtype is slow.
+Layout = tuple[str, ...]
+"""The names of the axes of the query, the key and the value."""
+BATCHED: Layout = ("batch", "length", "heads", "dim")
+PACKED: Layout = ("tokens", "heads", "dim")
+
+# A list, not a set: `in` then tries identity first, and hashing a dtype is slow.
+_ALLOWED_DTYPES = [(dtype, dtype, dtype) for dtype in FLOAT_DTYPES]
+_FLOAT32_MAX = 3.4e38
+_SMALLEST_SOFTCAP = 1e-30
 
 
 class Sizes(NamedTuple):
+    """The sizes of one attention call."""
+
     batch: int
     queries: int
     keys: int
@@ -29,48 +36,138 @@ class Sizes(NamedTuple):
     dim: int
 
 
-def checked_inputs(query: Any, key: Any, value: Any, layout: tuple[str, ...]) -> tuple[Tensor, Tensor, Tensor, Sizes]:
-    """The tensors as ``[batch, length, heads, dim]``, cast as ``auto_cast`` would cast them, and their sizes."""
-    _check_tensor("query", query)
-    _check_tensor("key", key)
-    _check_tensor("value", value)
+def checked_inputs(query: Any, key: Any, value: Any, layout: Layout) -> tuple[Tensor, Tensor, Tensor, Sizes, Place]:
+    """Return the query, key and value as ``[batch, length, heads, dim]``, then their sizes and their device.
+
+    Under ``auto_cast`` the tensors are cast as Paddle's own attention would cast them.
+    """
+    _check_dense_tensor("query", query)
+    _check_dense_tensor("key", key)
+    _check_dense_tensor("value", value)
     sizes = _checked_sizes(tuple(query.shape), tuple(key.shape), tuple(value.shape), layout)
+
     place = query.place
-    # An empty tensor can drift to the CPU.
-    if not (place._equals(key.place) and place._equals(value.place)) and 0 not in sizes:
+    if 0 in sizes:  # An empty tensor can drift to the CPU, so its device says nothing.
+        place = place if sizes.queries and sizes.batch else place_of(key)
+    elif not (same_place(place, key.place) and same_place(place, value.place)):
         raise ValueError(f"query, key and value must be on one device, got {place}, {key.place} and {value.place}")
-    low_precision = None if place.is_cpu_place() else autocast_dtype()
-    if low_precision is not None:
-        query, key, value = (x.astype(low_precision) if x.dtype in FLOAT_DTYPES else x for x in (query, key, value))
-    dtype = query.dtype
-    if (dtype, key.dtype, value.dtype) not in _ALL_ALIKE:
+
+    amp_dtype = None if place.is_cpu_place() else autocast_dtype()
+    if amp_dtype is not None:
+        query, key, value = (_autocast(tensor, amp_dtype) for tensor in (query, key, value))
+    if (query.dtype, key.dtype, value.dtype) not in _ALLOWED_DTYPES:
         raise TypeError(
             "query, key and value must all be float32, all bfloat16 or all float16, "
-            f"got {dtype}, {key.dtype} and {value.dtype}"
+            f"got {query.dtype}, {key.dtype} and {value.dtype}"
         )
     if layout is PACKED:
-        return query.unsqueeze(0), key.unsqueeze(0), value.unsqueeze(0), sizes
-    return query, key, value, sizes
+        query, key, value = (tensor.unsqueeze(0) for tensor in (query, key, value))
+    return query, key, value, sizes, place
+
+
+def _autocast(tensor: Tensor, amp_dtype: Any) -> Tensor:
+    return tensor.astype(amp_dtype) if tensor.dtype in FLOAT_DTYPES else tensor
 
 
 @lru_cache(64)
-def _checked_sizes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], layout: tuple[str, ...]) -> Sizes:
+def _checked_sizes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], layout: Layout) -> Sizes:
+    """Return the sizes that the three shapes agree on. In both layouts the last axes are length, heads and dim."""
+    axes = f"[{', '.join(layout)}]"
+
+    def error(rule: str) -> ValueError:
+        return ValueError(f"query, key and value {rule}; got {list(q)}, {list(k)} and {list(v)}")
+
     if not len(q) == len(k) == len(v) == len(layout):
-        raise _shape_error(f"must each be [{', '.join(layout)}]", q, k, v)
-    if k[:-1] != v[:-1] or q[:-3] != k[:-3] or q[-1] != k[-1]:
-        raise _shape_error(
-            f"must be [{', '.join(layout)}], where key and value differ only in dim, "
-            "and query and key only in length and heads",
-            *(q, k, v),
+        raise error(f"must each be {axes}")
+    queries, heads, dim = q[-3:]
+    keys, kv_heads, key_dim = k[-3:]
+    if k[:-1] != v[:-1] or q[:-3] != k[:-3] or dim != key_dim:
+        raise error(
+            f"must be {axes}, where key and value differ only in dim, and query and key only in length and heads"
         )
-    if not q[-2] or not k[-2] or q[-2] % k[-2]:
-        raise _shape_error(f"are [{', '.join(layout)}], and query heads must be a multiple of key heads", q, k, v)
-    if not (0 < q[-1] <= MAX_HEAD_DIM and 0 < v[-1] <= MAX_HEAD_DIM) or q[-3] > MAX_TOKENS or k[-3] > MAX_TOKENS:
-        raise _shape_error(f"must have dims in 1..{MAX_HEAD_DIM} and at most {MAX_TOKENS} tokens", q, k, v)
-    return Sizes(1 if layout == PACKED else q[0], q[-3], k[-3], q[-2], k[-2], q[-1])
+    if not heads or not kv_heads or heads % kv_heads:
+        raise error(f"are {axes}, and query heads must be a multiple of key heads")
+    if not (0 < dim <= MAX_HEAD_DIM and 0 < v[-1] <= MAX_HEAD_DIM) or max(queries, keys) > MAX_TOKENS:
+        raise error(f"must have dims in 1..{MAX_HEAD_DIM} and at most {MAX_TOKENS} tokens")
+    batch = 1 if layout == PACKED else q[0]
+    return Sizes(batch=batch, queries=queries, keys=keys, heads=heads, kv_heads=kv_heads, dim=dim)
 
 
-def _check_tensor(name: str, tensor: Any) -> None:
+def checked_scale(softmax_scale: Any, dim: int) -> float:
+    """Return the factor on ``q.k``, which is ``dim ** -0.5`` by default."""
+    return dim**-0.5 if softmax_scale is None else check_float("softmax_scale", softmax_scale)
+
+
+def checked_softcap(softcap: Any) -> float:
+    cap = check_float("softcap", softcap)
+    if cap < _SMALLEST_SOFTCAP:
+        raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
+    return cap
+
+
+def checked_slopes(slopes: Any, batch: int, heads: int, place: Place) -> Tensor:
+    """Return ALiBi's slopes as contiguous float32 ``[batch or 1, heads]`` on the query's device."""
+    is_tensor = isinstance(slopes, Tensor)
+    if is_tensor and not slopes.stop_gradient and paddle.is_grad_enabled():
+        raise ValueError("alibi_slopes get no gradient, but these ask for one; detach them, or learn a bias instead")
+    # Slopes that are already on the accelerator are not read, since that would wait for it.
+    if not is_tensor or slopes.place.is_cpu_place() or not same_place(slopes.place, place):
+        array = host_array("alibi_slopes", slopes)
+        if not (np.abs(array.astype(np.float64)) < _FLOAT32_MAX).all():
+            raise ValueError(f"alibi_slopes must be finite, got {array.tolist()!r:.80}")
+        slopes = on_device(array.astype(np.float32), place)
+    if list(slopes.shape) not in ([heads], [1, heads], [batch, heads]):
+        raise ValueError(f"alibi_slopes must be [heads] or [batch, heads] = [{batch}, {heads}], got {slopes.shape}")
+    return cast(slopes.detach(), paddle.float32).reshape([-1, heads]).contiguous()
+
+
+def checked_sink(sink: Any, heads: int, place: Place) -> Tensor:
+    _check_float_tensor("sink", sink, place)
+    if list(sink.shape) != [heads]:
+        raise ValueError(f"sink must hold one logit for each query head, [{heads}], got {list(sink.shape)}")
+    return sink
+
+
+def checked_bias(bias: Any, sizes: Sizes, place: Place) -> Tensor:
+    """Return the bias with four axes, each of which is 1 or matches ``[batch, heads, queries, keys]``."""
+    _check_float_tensor("bias", bias, place)
+    missing_axes = 4 - bias.ndim
+    shape = [1] * missing_axes + list(bias.shape)
+    target = [sizes.batch, sizes.heads, sizes.queries, sizes.keys]
+    if missing_axes < 0 or any(size not in (1, wanted) for size, wanted in zip(shape, target, strict=True)):
+        raise ValueError(f"bias must broadcast to [batch, heads, queries, keys] = {target}, got {list(bias.shape)}")
+    return bias.unsqueeze(list(range(missing_axes))) if missing_axes else bias
+
+
+def checked_block_mask(block_mask: Any, sizes: Sizes) -> NDArray[np.bool_]:
+    """Return Paddle's block mask as booleans on the host, ``[batch, heads, row blocks, column blocks]``."""
+    array = host_array("block_mask", block_mask)
+    row_blocks = ceil_div(sizes.queries, BLOCK)
+    column_blocks = ceil_div(sizes.keys, BLOCK)
+    if array.dtype.kind == "f":
+        raise TypeError(f"block_mask must be int32, with 1 for a block to keep, got {array.dtype}")
+    if array.ndim != 4 or array.shape[2:] != (row_blocks, column_blocks):
+        raise ValueError(
+            f"block_mask must be [batch, heads, {row_blocks}, {column_blocks}], with one entry for each {BLOCK} by "
+            f"{BLOCK} block of {sizes.queries} queries and {sizes.keys} keys, got {list(array.shape)}"
+        )
+    check_batch_and_heads("block_mask", array.shape, sizes)
+    if array.size and (array.min() < 0 or array.max() > 1):
+        raise ValueError(f"block_mask must hold only 0 and 1, got values from {array.min()} to {array.max()}")
+    return array.astype(np.bool_, order="C")
+
+
+def check_batch_and_heads(name: str, shape: tuple[int, ...], sizes: Sizes) -> None:
+    """Raise unless a mask of ``shape``, which starts with its batch size and head count, can serve the call."""
+    if shape[0] not in (1, sizes.batch):
+        raise ValueError(f"{name} must have a batch size of 1 or the query's {sizes.batch}, got {shape[0]}")
+    if shape[1] not in (1, sizes.kv_heads, sizes.heads):
+        raise ValueError(
+            f"{name} must have 1 head, the key's {sizes.kv_heads} or the query's {sizes.heads}, got {shape[1]}"
+        )
+
+
+def _check_dense_tensor(name: str, tensor: Any) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a paddle.Tensor in dynamic-graph mode, got {type(tensor).__name__}")
     if not tensor.is_dense():
@@ -80,106 +177,10 @@ def _check_tensor(name: str, tensor: Any) -> None:
         )
 
 
-def _shape_error(rule: str, *shapes: tuple[int, ...]) -> ValueError:
-    return ValueError("query, key and value {}; got {}, {} and {}".format(rule, *map(list, shapes)))
-
-
-def checked_params(
-    sizes: Sizes,
-    place: Any,
-    mask: FlashMask,
-    positions: Positions,
-    *,
-    softmax_scale: Any = None,
-    softcap: Any = None,
-    bias: Any = None,
-    alibi_slopes: Any = None,
-    alibi_mode: Any = "linear",
-    block_mask: Any = None,
-    dropout: Dropout | None = None,
-) -> AttentionParams:
-    """The score terms of a whole attention of these sizes, whose tensors are at ``place``."""
-    batch, heads, queries, keys = mask.shape
-    if queries != sizes.queries or keys != sizes.keys:
-        raise ValueError(
-            f"startend_row_indices describe {queries} queries and {keys} keys, but query has length {sizes.queries} "
-            f"and key has length {sizes.keys}; a FlashMask is square unless it is made with num_queries"
-        )
-    _check_batch_and_heads("startend_row_indices", batch, heads, sizes)
-    if softcap is not None and not check_float("softcap", softcap) >= 1e-30:
-        raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
-    return AttentionParams(
-        mask,
-        positions,
-        sizes.dim**-0.5 if softmax_scale is None else check_float("softmax_scale", softmax_scale),
-        None if softcap is None else float(softcap),
-        None if bias is None else _checked_bias(bias, sizes, place),
-        bias is not None and not bias.stop_gradient and paddle.is_grad_enabled(),
-        None if alibi_slopes is None else checked_slopes(alibi_slopes, sizes.batch, sizes.heads, place),
-        check_choice("alibi_mode", alibi_mode, ("linear", "sqrt")) == "sqrt",
-        None if block_mask is None else _checked_block_mask(block_mask, sizes),
-        dropout,
-    )
-
-
-def checked_slopes(slopes: Any, batch: int, heads: int, place: Any) -> Tensor:
-    """float32 ``[batch or 1, heads]`` at ``place``."""
-    if isinstance(slopes, Tensor) and not slopes.stop_gradient and paddle.is_grad_enabled():
-        raise ValueError("alibi_slopes get no gradient, but these ask for one; detach them, or learn a bias instead")
-    if not isinstance(slopes, Tensor) or slopes.place.is_cpu_place() or not slopes.place._equals(place):
-        array = host_array("alibi_slopes", slopes)
-        if not (np.abs(array.astype(np.float64)) < 3.4e38).all():
-            raise ValueError(f"alibi_slopes must be finite, got {array.tolist()!r:.80}")
-        slopes = on_device(array.astype(np.float32), place)
-    if list(slopes.shape) not in ([heads], [1, heads], [batch, heads]):
-        raise ValueError(f"alibi_slopes must be [heads] or [batch, heads] = [{batch}, {heads}], got {slopes.shape}")
-    return slopes.detach().astype("float32").reshape([-1, heads]).contiguous()
-
-
-def checked_sink(sink: Any, heads: int, place: Any) -> Tensor:
-    _check_float_tensor("sink", sink, place)
-    if list(sink.shape) != [heads]:
-        raise ValueError(f"sink must hold one logit for each query head, [{heads}], got {list(sink.shape)}")
-    return sink
-
-
-def _checked_bias(bias: Any, sizes: Sizes, place: Any) -> Tensor:
-    _check_float_tensor("bias", bias, place)
-    shape, target = [1] * (4 - bias.ndim) + list(bias.shape), [sizes.batch, sizes.heads, sizes.queries, sizes.keys]
-    if len(shape) > 4 or any(size not in (1, wanted) for size, wanted in zip(shape, target, strict=True)):
-        raise ValueError(f"bias must broadcast to [batch, heads, queries, keys] = {target}, got {list(bias.shape)}")
-    return bias if bias.ndim == 4 else bias.unsqueeze(list(range(4 - bias.ndim)))
-
-
-def _checked_block_mask(block_mask: Any, sizes: Sizes) -> np.ndarray:
-    array = host_array("block_mask", block_mask)
-    blocks = (-(-sizes.queries // BLOCK), -(-sizes.keys // BLOCK))
-    if array.dtype.kind == "f":
-        raise TypeError(f"block_mask must be int32, with 1 for a block to keep, got {array.dtype}")
-    if array.ndim != 4 or array.shape[2:] != blocks:
-        raise ValueError(
-            f"block_mask must be [batch, heads, {blocks[0]}, {blocks[1]}], with one entry for each {BLOCK} by {BLOCK} "
-            f"block of {sizes.queries} queries and {sizes.keys} keys, got {list(array.shape)}"
-        )
-    _check_batch_and_heads("block_mask", array.shape[0], array.shape[1], sizes)
-    if array.size and (array.min() < 0 or array.max() > 1):
-        raise ValueError(f"block_mask must hold only 0 and 1, got values from {array.min()} to {array.max()}")
-    return array.astype(np.bool_, order="C")
-
-
-def _check_batch_and_heads(name: str, batch: int, heads: int, sizes: Sizes) -> None:
-    if batch not in (1, sizes.batch):
-        raise ValueError(f"{name} must have a batch size of 1 or the query's {sizes.batch}, got {batch}")
-    if heads not in (1, sizes.kv_heads, sizes.heads):
-        raise ValueError(
-            f"{name} must have 1 head, the key's {sizes.kv_heads} or the query's {sizes.heads}, got {heads}"
-        )
-
-
-def _check_float_tensor(name: str, tensor: Any, place: Any) -> None:
+def _check_float_tensor(name: str, tensor: Any, place: Place) -> None:
     if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_DTYPES:
         received = f"{type(tensor).__name__} of {tensor.dtype}" if hasattr(tensor, "dtype") else type(tensor).__name__
         raise TypeError(f"{name} must be a paddle.Tensor of float32, bfloat16 or float16, got {received}")
-    _check_tensor(name, tensor)
-    if not tensor.place._equals(place) and tensor.size:
+    _check_dense_tensor(name, tensor)
+    if not same_place(tensor.place, place) and tensor.size:
         raise ValueError(f"{name} must be on the query's device, {place}, got {tensor.place}")

@@ -1,126 +1,96 @@
-"""One differentiable attention call, on any backend."""
+"""The one autograd wrapper. Local, NSA and context-parallel attention each give it an `AttentionOp`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import paddle
 from paddle import Tensor
 
-from .. import backends
 from .._core.pylayer_guards import guarded, save_tensors, saved_tensors
-from .._core.tensors import device_type, full, without_autocast
-from ..backends.contract import AttentionParams, Backend, Gradients
-from .sinks import learns_row_bias, row_bias_gradient, sink_gradient, with_sink
+from .._core.tensors import cast, without_autocast
 
 
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    params: AttentionParams,
-    sink: Tensor | None = None,
-    backend: str | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The output and the LSE for checked ``[batch, length, heads, dim]`` inputs. The LSE carries no gradient."""
-    backends.check_name(backend)
-    chosen: Any = NothingVisible
-    if 0 not in params.mask.shape and query.shape[0]:
-        chosen = backends.choose(backend, device_type(query), query, key, value, params)
-    frozen = query.stop_gradient and key.stop_gradient and value.stop_gradient and not params.bias_needs_grad
-    if not paddle.is_grad_enabled() or (frozen and (sink is None or sink.stop_gradient)):
-        out, lse = _forward(chosen, query, key, value, params, sink)
-        return _rounded(out, query), lse
-    call = _Call(chosen, params)
-    extras = [tensor for tensor in (params.bias, sink) if tensor is not None]
-    return _Attention.apply(call, query, key, value, *extras), call.lse
+class Operands(NamedTuple):
+    """The differentiable tensors of one call, or their gradients."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None = None
+    sink: Tensor | None = None
 
 
-def _forward(
-    backend: Backend, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, sink: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """With a sink the output is still float32, since its gradient would sum the rounding errors of every row."""
-    if sink is None:
-        return backend.forward(query, key, value, params, float32_out=params.keeps_float32_output)
-    return with_sink(*backend.forward(query, key, value, params, float32_out=True), sink)
+class ForwardResult(NamedTuple):
+    out: Tensor
+    """In the query's dtype."""
+    lse: Tensor | None
+    """float32, with no gradient. It may be None where the caller didn't ask for it."""
+    saved: Sequence[Tensor | None]
+    """What the backward pass needs. Changing one of these tensors in place before then is an error."""
 
 
-def _rounded(out: Tensor, query: Tensor) -> Tensor:
-    # Even an astype that changes nothing shows in the time of a small call.
-    return out if out.element_size() == query.element_size() else out.astype(query.dtype)
+class AttentionOp(Protocol):
+    """One attention call, with everything about it but its `Operands`. Neither pass records gradients."""
+
+    def forward(self, operands: Operands, *, for_backward: bool) -> ForwardResult:
+        """Compute the output. Unless ``for_backward`` is set, nothing needs to be saved."""
+
+    def backward(self, saved: Sequence[Any], grad_out: Tensor) -> Operands:
+        """Return the gradients, in any float dtype, given the forward pass's ``saved`` tensors.
+
+        ``grad_out`` has the query's dtype. A bias that asked for no gradient may get None.
+        """
 
 
-def _sink_among(extras: Sequence[Tensor], params: AttentionParams) -> Tensor | None:
-    """``extras`` are the bias, if there is one, then the sink, if there is one."""
-    return extras[-1] if len(extras) > (params.bias is not None) else None
+def needs_gradients(operands: Operands) -> bool:
+    """Return whether Paddle would record a call on these operands."""
+    if paddle.is_grad_enabled():
+        for tensor in operands:
+            if tensor is not None and not tensor.stop_gradient:
+                return True
+    return False
 
 
-class _Call:
-    """Carries what isn't differentiated into `_Attention`, and the LSE out of it."""
+def run(op: AttentionOp, operands: Operands) -> tuple[Tensor, Tensor | None]:
+    """Return the op's output and LSE, and record the call if any operand needs a gradient."""
+    if not needs_gradients(operands):
+        result = op.forward(operands, for_backward=False)
+        return result.out, result.lse
+    pending = _PendingCall(op, operands)
+    out = _Attention.apply(pending, *[tensor for tensor in operands if tensor is not None])
+    return out, pending.lse
 
-    __slots__ = ("backend", "lse", "params")
-    lse: Tensor
 
-    def __init__(self, backend: Backend, params: AttentionParams) -> None:
-        self.backend, self.params = backend, params
+class _PendingCall:
+    """Carries the op into the PyLayer and the LSE out of it, unseen by Paddle, which would track any tensor."""
+
+    __slots__ = ("lse", "op", "operands")
+    lse: Tensor | None
+
+    def __init__(self, op: AttentionOp, operands: Operands) -> None:
+        self.op = op
+        self.operands = operands
 
 
 @guarded
 class _Attention(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, call: _Call, query: Tensor, key: Tensor, value: Tensor, *extras: Tensor) -> Tensor:
-        inputs, sink = (query, key, value, *extras), _sink_among(extras, call.params)
-        out, call.lse = _forward(call.backend, query, key, value, call.params, sink)
-        save_tensors(ctx, (out, call.lse, *inputs), out)
-        ctx.state = call.backend, call.params, [x.stop_gradient for x in inputs]
-        return _rounded(out, query)
+    def forward(ctx: Any, pending: _PendingCall, *tracked: Tensor) -> Tensor:
+        """Run the op. ``tracked`` are the operands that are not None, each of which Paddle wants a gradient for."""
+        out, pending.lse, saved = pending.op.forward(pending.operands, for_backward=True)
+        save_tensors(ctx, saved, out)
+        ctx.op = pending.op
+        ctx.out_dtype = out.dtype
+        # For each tracked tensor: its number among the operands, and its gradient's dtype, or None if it wants none.
+        ctx.wanted = [
+            (number, None if tensor.stop_gradient else tensor.dtype)
+            for number, tensor in enumerate(pending.operands)
+            if tensor is not None
+        ]
+        return out
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        backend, params, frozen = ctx.state
-        out, lse, *inputs = saved_tensors(ctx)
-        query, key, value, *extras = inputs
-        given_out = out if params.keeps_float32_output else _rounded(out, query)
-        grad_out = grad_out.astype(query.dtype)
-        by_row = learns_row_bias(params)
-        asked = params._replace(bias_needs_grad=False) if by_row else params
-        *grads, grad_bias = backend.backward(query, key, value, given_out, lse, grad_out, asked)
-        sink = _sink_among(extras, params)
-        if params.bias is not None:
-            grads.append(row_bias_gradient(params.bias, sink, out, lse, grad_out) if by_row else grad_bias)
-        if sink is not None:
-            grads.append(sink_gradient(sink, out, lse, grad_out))
-        return tuple(
-            None if stopped else grad.astype(tensor.dtype)
-            for grad, tensor, stopped in zip(grads, inputs, frozen, strict=True)
-        )
-
-
-class NothingVisible:
-    """Stands in for a backend when an axis is empty, so that no backend has to handle that."""
-
-    @staticmethod
-    def forward(
-        query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, *, float32_out: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        batch, queries, heads, _ = query.shape
-        out = full(
-            [batch, queries, heads, value.shape[3]], 0, paddle.float32 if float32_out else query.dtype, query.place
-        )
-        return out, full([batch, heads, queries], float("-inf"), paddle.float32, query.place)
-
-    @staticmethod
-    def backward(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        grad_out: Tensor,
-        params: AttentionParams,
-        *,
-        float32_out: bool = False,
-    ) -> Gradients:
-        dtype, bias = paddle.float32 if float32_out else query.dtype, params.bias
-        grad_bias = None if bias is None else full(bias.shape, 0, paddle.float32, query.place)
-        return Gradients(*(full(x.shape, 0, dtype, query.place) for x in (query, key, value)))._replace(bias=grad_bias)
+        gradients = ctx.op.backward(saved_tensors(ctx), cast(grad_out, ctx.out_dtype))
+        return tuple(None if dtype is None else cast(gradients[number], dtype) for number, dtype in ctx.wanted)

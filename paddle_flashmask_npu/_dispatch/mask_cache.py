@@ -13,47 +13,63 @@ from .._core.arrays import Ints
 from .._core.checks import check_bool
 from ..masks import FlashMask, families
 from ..masks.encoding import checked_indices, is_lower_triangular
-from ..masks.flashmask import window_sides
 from ..masks.positions import Positions
 from ..masks.varlen import varlen_mask
+from ..masks.windows import window_sides
 
-_KEPT = 8
+_MASKS_KEPT = 8
 
 
 def given_mask(indices: Any, causal: Any, window_size: Any, num_queries: int, num_keys: int) -> FlashMask:
+    """Return the mask for ``startend_row_indices``, which may be None, a `FlashMask` or Paddle's indices."""
     causal = check_bool("causal", causal)
+    if indices is None:
+        return _plain_mask(causal, num_queries, num_keys).with_window(window_size)
+
     if isinstance(indices, FlashMask):
         mask = indices.with_window(window_size)
-        if causal and not mask.derived("lower", lambda: is_lower_triangular(mask.starts, mask.ends, mask.num_queries)):
+        if causal and not _hides_later_keys(mask):
             raise ValueError(
                 "causal=True contradicts this FlashMask, in which rows see later keys; "
                 "leave causal out, or pass mask.with_window((None, 0))"
             )
-        return mask
-    if indices is None:
-        return _plain_mask(causal, num_queries, num_keys).with_window(window_size)
-    array = checked_indices(indices, causal)
-    return _decoded_mask(array.tobytes(), array.dtype, array.shape, causal, num_queries).with_window(window_size)
+    else:
+        array = checked_indices(indices, causal)
+        mask = _decoded_mask(array.tobytes(), array.dtype, array.shape, causal, num_queries).with_window(window_size)
+
+    if mask.shape[2:] != (num_queries, num_keys):
+        raise ValueError(
+            f"startend_row_indices describe {mask.num_queries} queries and {mask.num_keys} keys, but query has length "
+            f"{num_queries} and key has length {num_keys}; a FlashMask is square unless it is made with num_queries"
+        )
+    return mask
 
 
 def given_varlen_mask(
     query_bounds: Ints, key_bounds: Ints, causal: Any, window_size: Any, num_queries: int, num_keys: int
 ) -> tuple[FlashMask, Positions]:
+    """Return the mask and the positions of packed sequences, from their checked int64 cumulative lengths."""
     bounds = np.stack([query_bounds, key_bounds]).tobytes()
     return _varlen_mask(bounds, num_queries, num_keys, check_bool("causal", causal), window_sides(window_size))
 
 
-@lru_cache(_KEPT)
+def _hides_later_keys(mask: FlashMask) -> bool:
+    return mask.derived("lower", lambda: is_lower_triangular(mask.starts, mask.ends, mask.num_queries))
+
+
+@lru_cache(_MASKS_KEPT)
 def _plain_mask(causal: bool, num_queries: int, num_keys: int) -> FlashMask:
-    return (families.causal if causal else families.full)(num_keys, num_queries=num_queries)
+    build = families.causal if causal else families.full
+    return build(num_keys, num_queries=num_queries)
 
 
-@lru_cache(_KEPT)
+@lru_cache(_MASKS_KEPT)
 def _decoded_mask(contents: bytes, dtype: Any, shape: tuple[int, ...], causal: bool, num_queries: int) -> FlashMask:
-    return FlashMask(np.frombuffer(contents, dtype).reshape(shape), causal=causal, num_queries=num_queries)
+    indices = np.frombuffer(contents, dtype).reshape(shape)
+    return FlashMask(indices, causal=causal, num_queries=num_queries)
 
 
-@lru_cache(_KEPT)
+@lru_cache(_MASKS_KEPT)
 def _varlen_mask(
     bounds: bytes, num_queries: int, num_keys: int, causal: bool, window: tuple[int, int]
 ) -> tuple[FlashMask, Positions]:

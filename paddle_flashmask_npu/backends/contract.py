@@ -1,7 +1,16 @@
 """What a backend is given, and what it must return.
 
-A backend is a module with the functions of `Backend`. Its arguments have been checked, no axis is empty, and
-gradient recording is off. Query, key and value are ``[batch, length, heads, dim]``, of one dtype, with any strides.
+A backend is a folder here, with one line in ``registry.py``. Its package offers the functions of `Backend`, and loads
+them lazily, so that ``explain`` works without Paddle. The folder holds:
+
+* ``backend.py``: those functions. It may add ``reservation``, which is like ``refusal`` but binds only a call that
+  names no backend.
+* ``explain.py``: ``explain(request)``, which gives an `Explanation` and needs NumPy only.
+* ``nsa.py``, if it has a kernel for NSA's selected attention: see ``nsa_contract.py``.
+* ``selfcheck.py``, if it checks its device at first use: ``checks(place)``, which yields each `Check`.
+
+A backend's arguments have been checked, no axis is empty, and gradient recording is off. Query, key and value are
+``[batch, length, heads, dim]``, of one dtype, with any strides.
 
 An array with a head axis of size ``n`` (the mask, the block mask, keys and values) serves query head ``h`` from its
 entry ``h // (heads // n)``. A batch axis of size 1 serves every batch row.
@@ -28,6 +37,7 @@ class AttentionParams(NamedTuple):
     mask: FlashMask
     """Over this call's own rows and columns."""
     positions: Positions
+    """Where those rows and columns lie in the whole sequence."""
     scale: float
     softcap: float | None = None
     bias: Tensor | None = None
@@ -42,14 +52,10 @@ class AttentionParams(NamedTuple):
     first_head: int = 0
     """The global number of this call's first query head, which dropout uses."""
 
-    @property
-    def keeps_float32_output(self) -> bool:
-        """Whether backward gets the output unrounded. Under dropout even a row with one key has a rounding error,
-        which that key's gradient would sum over all such rows."""
-        return self.dropout is not None
-
 
 class Gradients(NamedTuple):
+    """The result of a backend's backward pass."""
+
     query: Tensor
     key: Tensor
     value: Tensor
@@ -59,17 +65,17 @@ class Gradients(NamedTuple):
 
 class Backend(Protocol):
     def unavailable(self) -> str | None:
-        """Why this backend can't run on this machine, or None if it can."""
+        """Return why this backend can't run on this machine, or None if it can."""
 
     def refusal(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> str | None:
-        """Why it can't run this call, forward and backward, or None. Each distinct reason is warned of once."""
+        """Return why it can't run this call, forward and backward, or None if it can."""
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, *, float32_out: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The output, ``[batch, queries, heads, value dim]``, and the LSE, float32 ``[batch, heads, queries]``.
+        """Return the output, ``[batch, queries, heads, value dim]``, and the LSE, float32 ``[batch, heads, queries]``.
 
-        The output has the query's dtype, or is float32 if it is ``partial``: one of several to be merged.
+        The output has the query's dtype, unless ``float32_out`` is set, as it is for one of several to be merged.
         A row that sees nothing has output 0 and LSE ``-inf``. Dropout doesn't change the LSE.
         """
 
@@ -85,8 +91,8 @@ class Backend(Protocol):
         *,
         float32_out: bool = False,
     ) -> Gradients:
-        """This call's share of the gradients, in the query's dtype, or in float32 if they are ``partial``.
+        """Return this call's share of the gradients, in the query's dtype, or in float32 with ``float32_out``.
 
-        ``out`` and ``lse`` may come from a larger attention over the same rows. ``grad_out`` has the query's
-        dtype, and so has ``out`` unless `AttentionParams.keeps_float32_output`.
+        ``out`` and ``lse`` may come from a larger attention over the same rows. ``grad_out`` has the query's dtype.
+        ``out`` has that dtype too, or is float32.
         """

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import paddle
 from paddle import Tensor
 
-from .._core.tensors import full
+from .._core.paddle_compat import full
 
 _WORD = 2**32
 

@@ -1,26 +1,32 @@
 """`explain`: the route that a mask takes through a backend, and what it costs. It needs no device and no Paddle."""
 
-from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from .._core.checks import check_bool, check_choice, check_int
 from ..masks import FlashMask
-from ..masks.positions import whole_positions
-from ..masks.tiles import BLOCK, live_stretches
-from . import NAMES
-from .ascend.planning import Mode, Terms, plan_for
+from ..masks.tiles import live_stretches
+from .registry import DEVICE_OF_BACKEND, load
 
-# These backends choose their tiles by the processor, the heads and the head dim, so these sizes are only typical.
-_TILES = {"cpu": (24, 24), "triton": (128, 64), "portable": (256, 256)}
+
+class ExplainRequest(NamedTuple):
+    """The checked arguments of `explain`, as a backend's own ``explain`` gets them. The mask is not empty."""
+
+    backend: str
+    mask: FlashMask
+    heads: int
+    alibi: bool
+    dropout: bool
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """One forward pass over each of a mask's batch rows and heads. A backward pass takes the same route.
+    """The cost of one forward pass over all of a mask's batch rows and heads. Backward takes the same route.
 
     Attributes:
+        backend: The backend's name.
         route: One line for each kind of call.
         calls: Launches of an attention kernel. For ``portable``, the tiles, each of which is several operations.
         computed_pairs: The (row, column) pairs that those calls are asked for, hidden ones included.
@@ -39,7 +45,7 @@ class Explanation:
         ratio = f" ({self.computed_pairs / self.visible_pairs:.2f} times)" if self.visible_pairs else ""
         return "\n".join(
             [
-                f"{self.backend}: {_count(self.calls, 'call')} a pass",
+                f"{self.backend}: {plural(self.calls, 'call')} a pass",
                 *(f"  {line}" for line in self.route),
                 f"pairs: {self.visible_pairs:,} visible, {self.computed_pairs:,} computed{ratio}",
                 f"mask memory: {self.mask_bytes / 2**20:.1f} MiB",
@@ -50,49 +56,63 @@ class Explanation:
 def explain(
     mask: FlashMask, backend: str = "ascend", *, heads: int | None = None, alibi: bool = False, dropout: bool = False
 ) -> Explanation:
-    """How ``backend`` would compute attention under ``mask``. Print the result, or read its attributes.
+    """Say how a backend would compute attention under a mask, without running it.
 
-    ``alibi`` and ``dropout`` change only Ascend's route. With either, the size of its calls depends on the number of
-    query ``heads``, which is by default the mask's own.
+    Args:
+        mask: The mask, of shape ``[batch, heads, queries, keys]``.
+        backend: The name of a backend. It need not be able to run on this machine.
+        heads: The number of query heads, by default the mask's own. With ALiBi or dropout, it decides the size of
+            Ascend's calls.
+        alibi: Whether the call has ALiBi slopes, which change Ascend's route.
+        dropout: Whether the call has dropout, which changes Ascend's route.
+
+    Returns:
+        An explanation to print. Its attributes are ``backend``, ``route`` (one line for each kind of call), ``calls``
+        (kernel launches in a pass), ``computed_pairs``, ``visible_pairs`` and ``mask_bytes`` (on the device).
+
+    Raises:
+        ValueError: If the backend is unknown, or ``heads`` is not a multiple of the mask's head count.
+
+    Example:
+        >>> cost = fm.explain(fm.masks.causal_document([3, 5]), "ascend")
+        >>> cost.calls, cost.visible_pairs, cost.computed_pairs
+        (1, 21, 21)
     """
     if not isinstance(mask, FlashMask):
         raise TypeError(f"mask must be a FlashMask, got {type(mask).__name__}; make one with FlashMask(indices, ...)")
-    check_choice("backend", backend, NAMES)
-    heads = mask.shape[1] if heads is None else check_int("heads", heads, minimum=1)
-    if heads % mask.shape[1]:
-        raise ValueError(f"heads must be a multiple of the mask's {mask.shape[1]}, got {heads}")
-    terms = Terms(mask.shape[0], heads, alibi=check_bool("alibi", alibi), dropout=check_bool("dropout", dropout))
+    mask_heads = mask.shape[1]
+    request = ExplainRequest(
+        backend=check_choice("backend", backend, DEVICE_OF_BACKEND),
+        mask=mask,
+        heads=mask_heads if heads is None else check_int("heads", heads, minimum=1),
+        alibi=check_bool("alibi", alibi),
+        dropout=check_bool("dropout", dropout),
+    )
+    if request.heads % mask_heads:
+        raise ValueError(f"heads must be a multiple of the mask's {mask_heads}, got {heads}")
     if not mask.num_queries or not mask.num_keys:
-        return Explanation(backend, (), 0, 0, 0, 0)
-    return _on_ascend(mask, terms) if backend == "ascend" else _on_tiles(mask, backend)
+        return Explanation(backend=backend, route=(), calls=0, computed_pairs=0, visible_pairs=0, mask_bytes=0)
+    return load(backend, "explain").explain(request)
 
 
-def _on_ascend(mask: FlashMask, terms: Terms) -> Explanation:
-    plan, route = plan_for(mask, whole_positions(mask), terms), []
-    for mode, count in Counter(call.mode for call in plan.calls).items():
-        calls = [call for call in plan.calls if call.mode is mode]
-        parts = _count(sum(call.sequences for call in calls), "strip" if mode is Mode.DENSE else "sequence")
-        pairs = _count(sum(call.computed_pairs for call in calls), "pair")
-        bias = ", ALiBi as a bias" if mode is Mode.DENSE and terms.alibi else ""
-        route.append(f"{_count(count, f'{mode.label} call')} (sparse mode {mode.value}{bias}): {parts}, {pairs}")
-    costs = len(plan.calls), plan.computed_pairs, mask.visible_pairs, plan.mask_bytes
-    return Explanation("ascend", tuple(route), *costs)
+def explain_tiles(request: ExplainRequest, *, block_m: int, block_n: int, launch_per_tile: bool = False) -> Explanation:
+    """Explain a backend that visits every live tile of ``block_m`` queries by ``block_n`` keys."""
+    mask = request.mask
+    _, column, top, bottom, _ = live_stretches(mask, block_m, block_n)
+    tiles = int((bottom - top).sum())
+    # The last row and the last column of tiles may be short.
+    rows = np.minimum(bottom * block_m, mask.num_queries) - top * block_m
+    columns = np.minimum(block_n, mask.num_keys - column * block_n)
+    return Explanation(
+        backend=request.backend,
+        route=(f"{plural(tiles, 'live tile')} of about {block_m} by {block_n}",),
+        calls=tiles if launch_per_tile else 1,
+        computed_pairs=int(rows @ columns),
+        visible_pairs=mask.visible_pairs,
+        mask_bytes=mask.starts.nbytes + mask.ends.nbytes,
+    )
 
 
-def _on_tiles(mask: FlashMask, backend: str) -> Explanation:
-    height, width = _TILES.get(backend, (BLOCK, BLOCK))
-    tiles, pairs = _live_counts(mask, height, width)
-    route = (f"{_count(tiles, 'live tile')} of about {height} by {width}",)
-    calls = tiles if backend == "portable" else 1
-    return Explanation(backend, route, calls, pairs, mask.visible_pairs, mask.starts.nbytes + mask.ends.nbytes)
-
-
-def _live_counts(mask: FlashMask, height: int, width: int) -> tuple[int, int]:
-    """The number of live tiles, and of the pairs in them."""
-    _, column, top, bottom, _ = live_stretches(mask, height, width)
-    rows = np.minimum(bottom * height, mask.num_queries) - top * height
-    return int((bottom - top).sum()), int(rows @ np.minimum(width, mask.num_keys - column * width))
-
-
-def _count(number: int, noun: str) -> str:
+def plural(number: int, noun: str) -> str:
+    """Return a phrase such as ``"1 call"`` or ``"1,024 calls"``."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -16,7 +16,7 @@ from ..masks import causal_document
 from ..masks.gallery import FAMILIES, example
 from .timing import forward_and_backward, median_seconds
 
-_DEVICE_OF_BACKEND = {name: device for device, name in backends.FAST_BACKEND_OF_DEVICE.items()}
+_DEVICE_OF_BACKEND = backends.DEVICE_OF_BACKEND
 _CHECKED_LENGTHS = (37, 1, 92)
 _DOCUMENT_SHARES = np.array([1311, 97, 2460, 533, 1790, 41, 868, 1092]) / 8192
 
@@ -36,7 +36,7 @@ class Checkup:
         self._line("instruction sets", _instruction_sets)
         self._line("threads", lambda: str(cpu.thread_count()))
         self._say("\nBackends (a small call in each dtype, forward and backward, against float64)")
-        passed = [name for name in backends.NAMES if self._check_backend(name, devices)]
+        passed = [name for name in backends.DEVICE_OF_BACKEND if self._check_backend(name, devices)]
         if "npu" in devices and not backends.load("ascend").unavailable():
             self._check_ascend_calls()
         for name in [name for name in passed if name != "portable"] or passed:

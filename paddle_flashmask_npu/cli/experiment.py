@@ -61,8 +61,8 @@ def _hold_out(documents: list[np.ndarray], tokens: int) -> tuple[list[np.ndarray
 
 def _engine() -> str:
     device = paddle.get_device()
-    name = backends.FAST_BACKEND_OF_DEVICE.get(device.partition(":")[0])
-    if name is None or backends.load(name).unavailable():
+    name = backends.names_for(device.partition(":")[0])[0]
+    if name == backends.FALLBACK or backends.load(name).unavailable():
         return f"{device} with the portable backend"
     if name == "cpu":
         return f"the cpu backend ({cpu.instruction_set()}, threads: {cpu.thread_count()})"

@@ -5,11 +5,12 @@ from typing import Any
 
 from paddle import Tensor
 
-from .._dispatch.arguments import BATCHED, checked_inputs, checked_params, checked_sink
-from .._dispatch.autograd import attend
-from .._dispatch.seeds import draw_dropout
+from .._dispatch.arguments import BATCHED, Sizes
+from .._dispatch.local import attend
+from .._dispatch.mask_cache import given_mask
+from .._dispatch.prepare import prepare
 from ..masks import FlashMask
-from ..masks.positions import whole_positions
+from ..masks.positions import Positions, whole_positions
 
 
 @dataclass
@@ -53,21 +54,26 @@ class ForwardPass:
     ) -> Tensor:
         """``[batch, length, heads, dim]``, in and out."""
         self.served.add(layer.number)
-        query, key, value, sizes = checked_inputs(query, key, value, BATCHED)
-        check_length(sizes.queries, self.mask.num_queries)
-        mask = self._layer_mask(layer, sizes.keys)
-        params = checked_params(
-            sizes,
-            query.place,
-            mask,
-            whole_positions(mask),
+
+        def find_mask(sizes: Sizes) -> tuple[FlashMask, Positions]:
+            check_length(sizes.queries, self.mask.num_queries)
+            mask = given_mask(self._layer_mask(layer, sizes.keys), False, None, sizes.queries, sizes.keys)
+            return mask, whole_positions(mask)
+
+        operands, params = prepare(
+            query,
+            key,
+            value,
+            BATCHED,
+            find_mask,
             softmax_scale=scale,
             softcap=softcap,
             alibi_slopes=layer.alibi_slopes,
-            dropout=draw_dropout(dropout, True, None, "", query.place),
-        )._replace(first_head=layer.tensor_parallel_rank * sizes.heads)
-        sink = None if sink is None else checked_sink(sink, sizes.heads, query.place)
-        return attend(query, key, value, params, sink, layer.backend)[0]
+            sink=sink,
+            dropout=dropout,
+            first_head=layer.tensor_parallel_rank * query.shape[2],
+        )
+        return attend(operands, params, layer.backend)[0]
 
     def _layer_mask(self, layer: LayerTerms, keys: int) -> FlashMask:
         mask = self.mask.with_window(layer.window_size)

@@ -15,7 +15,7 @@ def attend_selected(
     query: Tensor, key: Tensor, value: Tensor, selection: Selection, backend: str | None
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE for checked ``[1, tokens, heads, dim]`` inputs with no empty axis."""
-    chosen = backends.choose_selected(backend, device_type(query), query, key, value, selection)
+    chosen = backends.choose_nsa(backend, device_type(query), query, key, value, selection)
     if not paddle.is_grad_enabled() or (query.stop_gradient and key.stop_gradient and value.stop_gradient):
         return chosen.forward(query, key, value, selection)
     call = _Call(chosen, selection)

@@ -7,7 +7,8 @@ import paddle
 from einops import rearrange
 from paddle import Tensor
 
-from .._core.tensors import full, on_device
+from .._core.paddle_compat import full
+from .._core.tensors import on_device
 from .layout import BlockSizes, Layout
 
 STEP_CELLS = 2**21

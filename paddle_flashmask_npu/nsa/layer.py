@@ -10,7 +10,8 @@ from paddle import Tensor, nn
 
 from .. import backends
 from .._core.checks import MAX_HEAD_DIM, MAX_TOKENS, check_bool, check_float, check_int
-from .._core.tensors import FLOAT_DTYPES, autocast_dtype, without_autocast
+from .._core.paddle_compat import autocast_dtype
+from .._core.tensors import FLOAT_DTYPES, without_autocast
 from ..attention import flashmask_attention, varlen_attention
 from ..backends.nsa_contract import Selection, key_ranges
 from ..masks.varlen import checked_cu_seqlens

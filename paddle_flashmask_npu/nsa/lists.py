@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from .._core.arrays import Ints
 from .._core.checks import integer_array
-from .._core.tensors import full
+from .._core.paddle_compat import full
 
 _LARGEST_BLOCK = 2**30  # Out of range for any sequence, and exact in float32, through which Paddle passes a bound.
 

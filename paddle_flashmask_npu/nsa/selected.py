@@ -55,7 +55,7 @@ def nsa_selected_attention(
         The output, ``[queries, heads, value dim]``, or a list of it and the LSE. A row that sees nothing has
         output 0 and LSE ``-inf``.
     """
-    q, k, v, sizes = checked_inputs(query, key, value, PACKED)
+    q, k, v, sizes, _ = checked_inputs(query, key, value, PACKED)
     bounds = checked_bounds(cu_seqlens_q, cu_seqlens_k, sizes.queries, sizes.keys)
     lists = checked_lists(topk_indices, sizes.queries, sizes.kv_heads)
     block_size = check_int("block_size", block_size, minimum=1, maximum=MAX_TOKENS)

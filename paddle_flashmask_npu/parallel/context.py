@@ -11,8 +11,9 @@ from paddle import Tensor
 
 from .. import backends
 from .._core.checks import MAX_TOKENS, check_bool, check_choice, check_int
-from .._dispatch.arguments import BATCHED, PACKED, Sizes, checked_inputs, checked_params, checked_sink
-from .._dispatch.seeds import draw_dropout, seed_offset_tensor
+from .._dispatch.arguments import BATCHED, PACKED, Sizes
+from .._dispatch.prepare import prepare
+from .._dispatch.seeds import seed_offset_tensor
 from ..backends.contract import AttentionParams
 from ..masks import FlashMask
 from ..masks.flashmask import Window, window_sides
@@ -26,7 +27,6 @@ from .loss import check_losses, mean_over_ranks
 from .planning.placements import split_sizes
 from .planning.plan import Plan
 from .planning.strategy import checked_strategy
-from .selection import place_of
 from .transport import connect
 from .transport.groups import checked_group, is_fleets_sep_group
 
@@ -156,22 +156,30 @@ class ContextParallel:
             check_bool("return_softmax_lse", return_softmax_lse)
             check_bool("return_seed_offset", return_seed_offset)
             packed = getattr(query, "ndim", None) == len(PACKED)
-            query, key, value, sizes = checked_inputs(query, key, value, PACKED if packed else BATCHED)
-            place = place_of(query)
-            params = checked_params(
-                _whole_sizes(sizes, plan, self.rank),
-                place,
-                plan.mask,
-                plan._global_positions,
+
+            def find_mask(sizes: Sizes) -> Any:
+                _whole_sizes(sizes, plan, self.rank)
+                return plan.mask, plan._global_positions
+
+            (query, key, value, _, sink), params = prepare(
+                query,
+                key,
+                value,
+                PACKED if packed else BATCHED,
+                find_mask,
                 softmax_scale=softmax_scale,
                 softcap=softcap,
                 bias=bias,
                 alibi_slopes=alibi_slopes,
                 alibi_mode=alibi_mode,
                 block_mask=block_mask,
-                dropout=draw_dropout(dropout, training, fixed_seed_offset, rng_name, place),
-            )._replace(first_head=check_int("first_head", first_head, maximum=MAX_TOKENS))
-            sink = None if sink is None else checked_sink(sink, sizes.heads, place)
+                sink=sink,
+                dropout=dropout,
+                training=training,
+                fixed_seed_offset=fixed_seed_offset,
+                rng_name=rng_name,
+                first_head=check_int("first_head", first_head, maximum=MAX_TOKENS),
+            )
             kv_cache = _layer_cache(kv_cache, cache_interval, layer)
             backends.check_name(backend)
             leaves = (query, key, value, params.bias, sink)
@@ -185,7 +193,7 @@ class ContextParallel:
         if fixed_seed_offset is None:
             params = self._with_first_ranks_seed(params)
         route = itinerary(plan, self.rank)
-        ulysses = Ulysses(self._transport, route, sizes.heads, sizes.kv_heads)
+        ulysses = Ulysses(self._transport, route, query.shape[2], key.shape[2])
         call = Call(
             self._transport,
             route,

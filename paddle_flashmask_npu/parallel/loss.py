@@ -5,8 +5,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .._core.tensors import full, without_autocast
-from .selection import place_of
+from .._core.paddle_compat import full
+from .._core.tensors import place_of, without_autocast
 from .sharding import contiguous_layout, gathered, move
 from .transport import Transport
 

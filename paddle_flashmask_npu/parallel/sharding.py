@@ -8,11 +8,13 @@ import paddle
 from paddle import Tensor
 
 from .._core.checks import check_int, integer_list
+from .._core.paddle_compat import full
 from .._core.pylayer_guards import guarded
-from .._core.tensors import dtype_name, full, without_autocast
+from .._core.rows import RowIndex
+from .._core.slices import join
+from .._core.tensors import dtype_name, without_autocast
 from .agreement import CallSignature
 from .planning.plan import Plan
-from .selection import Selection, join
 from .transport import Transport
 
 SENDABLE_DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool")
@@ -24,8 +26,8 @@ class Layout(NamedTuple):
     """How an axis is shared out."""
 
     sizes: Sequence[int]
-    own: Selection
-    order: Selection
+    own: RowIndex
+    order: RowIndex
     """Puts the ranks' parts, laid end to end, in the order of the whole."""
 
 
@@ -33,7 +35,7 @@ def plan_layout(plan: Plan, rank: int) -> Layout:
     def build() -> Layout:
         order = plan._rank_of_token.argsort(kind="stable").argsort(kind="stable")
         return Layout(
-            plan._shard_sizes, Selection(plan.positions(rank), plan.num_tokens), Selection(order, plan.num_tokens)
+            plan._shard_sizes, RowIndex(plan.positions(rank), plan.num_tokens), RowIndex(order, plan.num_tokens)
         )
 
     return plan.derived(("layout", rank), build)
@@ -41,7 +43,7 @@ def plan_layout(plan: Plan, rank: int) -> Layout:
 
 def contiguous_layout(sizes: Sequence[int], rank: int) -> Layout:
     total, first = sum(sizes), sum(sizes[:rank])
-    return Layout(sizes, Selection(np.arange(first, first + sizes[rank]), total), Selection(np.arange(total), total))
+    return Layout(sizes, RowIndex(np.arange(first, first + sizes[rank]), total), RowIndex(np.arange(total), total))
 
 
 def gather(transport: Transport, layout: Layout, tensor: Tensor, axis: int) -> Tensor:

@@ -100,7 +100,7 @@ def test_the_lists_reach_the_operator_in_the_form_that_its_backward_pass_assumes
 )
 def test_other_calls_take_the_portable_path_with_one_warning(lengths, sizes, options, reason):
     case = random_case(lengths, **{"block_size": 16, "count": 2, "dtype": "bfloat16", "unused": 0} | sizes)
-    backends._warn_once.cache_clear()
+    backends.registry.warn_of_fallback.cache_clear()
     with warnings.catch_warnings(record=True) as caught, fake_ascend.watch() as seen:
         warnings.simplefilter("always")
         case.check(**options)

@@ -3,17 +3,8 @@
 `planning` turns a mask into operator calls, in NumPy alone. The rest needs Paddle, and so loads on first use.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-if TYPE_CHECKING:
-    from .backend import backward, first_use_checks, forward, refusal, unavailable
-
-__all__ = ["backward", "first_use_checks", "forward", "refusal", "unavailable"]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(import_module(".backend", __name__), name)
-    return globals()[name]
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__, submod_attrs={"backend": ["backward", "first_use_checks", "forward", "refusal", "unavailable"]}
+)

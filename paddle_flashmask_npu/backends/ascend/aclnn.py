@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import paddle
 from paddle import Tensor
 
-from ..._core.tensors import empty
+from ..._core.paddle_compat import empty
 
 # In the order in which Paddle searches them. Newer releases keep attention in a library of its own.
 OPERATOR_LIBRARIES = ("libcust_opapi.so", "libopapi.so", "libopapi_transformer.so")

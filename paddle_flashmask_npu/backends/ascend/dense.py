@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..._core.tensors import full
+from ..._core.paddle_compat import full
 from ..contract import AttentionParams
 from ..merge import LOWEST
 from ..portable.tiling import cut

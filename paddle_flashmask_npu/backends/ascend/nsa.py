@@ -16,7 +16,8 @@ from einops import rearrange
 from paddle import Tensor
 
 from ..._core.arrays import Ints, concat_ranges
-from ..._core.tensors import FLOAT_DTYPES, empty, full, on_device, without_autocast
+from ..._core.paddle_compat import empty, full
+from ..._core.tensors import FLOAT_DTYPES, on_device, without_autocast
 from .. import selfcheck
 from ..contract import Gradients
 from ..nsa_contract import Selection, key_ranges

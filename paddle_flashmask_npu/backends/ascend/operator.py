@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..._core.tensors import empty, full
+from ..._core.paddle_compat import empty, full
 from . import aclnn
 from .planning.calls import PREFIX_SHAPE, TRIANGLE_SHAPE, Mode
 

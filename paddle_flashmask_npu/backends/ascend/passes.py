@@ -6,7 +6,8 @@ import struct
 import paddle
 from paddle import Tensor
 
-from ..._core.tensors import full, without_autocast
+from ..._core.paddle_compat import full
+from ..._core.tensors import without_autocast
 from ..contract import AttentionParams, Gradients
 from ..dropout import Dropout
 from ..merge import LOWEST, merge

@@ -9,7 +9,7 @@ from einops import rearrange
 from paddle import Tensor
 
 from ..._core.arrays import Ints
-from ..._core.tensors import full
+from ..._core.paddle_compat import full
 from .planning import Plan
 
 Index: TypeAlias = slice | Tensor

@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 
 from ..._core.arrays import Ints
-from ..._core.tensors import full
+from ..._core.paddle_compat import full
 from .tokens import Index, joined, put, spread, take
 
 SHORTEST_BAND = 512

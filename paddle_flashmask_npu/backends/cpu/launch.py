@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ..._core.tensors import empty
+from ..._core.paddle_compat import empty
 from ..contract import Gradients
 from .library import kernel, thread_count
 from .records import BFLOAT16, CALL, DTYPE_CODES, FLOAT32, GRADIENTS

@@ -1,16 +1,7 @@
 """Attention from ordinary Paddle operations, tile by tile. It runs on any device, in memory linear in the length."""
 
-from paddle import Tensor
+import lazy_loader
 
-from ..contract import AttentionParams
-from .passes import backward, forward
-
-__all__ = ["backward", "forward", "refusal", "unavailable"]
-
-
-def unavailable() -> None:
-    return None
-
-
-def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> None:
-    return None
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__, submod_attrs={"backend": ["refusal", "unavailable"], "passes": ["backward", "forward"]}
+)

@@ -11,7 +11,8 @@ import paddle
 from einops import rearrange
 from paddle import Tensor
 
-from ..._core.tensors import full, on_device, without_autocast
+from ..._core.paddle_compat import full
+from ..._core.tensors import on_device, without_autocast
 from ..contract import Gradients
 from ..merge import LOWEST, softmax_weight
 from ..nsa_contract import Selection

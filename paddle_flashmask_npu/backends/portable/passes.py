@@ -8,7 +8,8 @@ import paddle
 from einops import rearrange
 from paddle import Tensor
 
-from ..._core.tensors import full, without_autocast
+from ..._core.paddle_compat import full
+from ..._core.tensors import without_autocast
 from ..contract import AttentionParams, Gradients
 from ..distant_rows import AlibiOrigins, find_origins
 from ..merge import LOWEST, softmax_weight

@@ -8,7 +8,8 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from ..._core.tensors import FLOAT_DTYPES, empty
+from ..._core.paddle_compat import empty
+from ..._core.tensors import FLOAT_DTYPES
 from .. import selfcheck
 from ..contract import AttentionParams, Gradients
 from . import cuda, first_use, passes

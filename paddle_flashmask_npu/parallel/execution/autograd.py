@@ -6,11 +6,11 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from ..._core.paddle_compat import empty, full
 from ..._core.pylayer_guards import guarded, save_tensors, saved_tensors
-from ..._core.tensors import empty, full, without_autocast
-from ..._dispatch.sinks import learns_row_bias, sink_gradient, with_sink
+from ..._core.tensors import cast, without_autocast
+from ..._dispatch.gradient_rules import keeps_float32_output, learns_row_bias, sink_gradient, with_sink
 from ...backends.contract import AttentionParams
-from ..selection import cast
 from ..transport import Transport
 from .courier import deliveries
 from .executor import Executor, Feed
@@ -73,7 +73,7 @@ class Call:
             if self.wants_lse:
                 self.lse = self._own_lse(lse)
         # A sink's gradient would sum the rounding errors of every row.
-        unrounded = sink is not None or self.params.keeps_float32_output
+        unrounded = keeps_float32_output(self.params, sink)
         return own_out, [team_query, out if unrounded else rounded, lse], kept
 
     @without_autocast

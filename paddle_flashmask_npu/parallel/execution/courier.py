@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from paddle import Tensor
 
-from ..selection import add, join, resized, split, zeros
+from ..._core.slices import join, resized, split, zeros
+from ..._core.tensors import add
 from ..transport import Transport, Wait
 from .itinerary import Itinerary, Leg
 

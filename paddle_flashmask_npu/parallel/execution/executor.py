@@ -10,10 +10,11 @@ import paddle
 from paddle import Tensor
 
 from ... import backends
-from ..._core.tensors import device_type, full
+from ..._core.paddle_compat import full
+from ..._core.slices import add_at, narrow, put_at
+from ..._core.tensors import device_type
 from ...backends.contract import AttentionParams, Backend, Gradients
 from ...backends.merge import merge
-from ..selection import add_at, narrow, put_at
 from ..transport import Transport
 from .courier import GradientCourier
 from .itinerary import Block, Itinerary

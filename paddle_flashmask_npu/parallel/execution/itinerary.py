@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._core.arrays import Ints
+from ..._core.rows import RowIndex
 from ...masks import FlashMask
 from ...masks.positions import Positions
 from ..planning.plan import Plan
 from ..planning.steps import Step, Transfer
-from ..selection import Selection
 
 
 class Block(NamedTuple):
@@ -18,9 +18,9 @@ class Block(NamedTuple):
     rows: slice
     mask: FlashMask
     positions: Positions
-    columns: Selection
+    columns: RowIndex
     """The keys, among the whole sequence's."""
-    at_hand: Selection
+    at_hand: RowIndex
     """The keys, among those that have just arrived."""
 
 
@@ -29,7 +29,7 @@ class Leg(NamedTuple):
     receives: list[Transfer]
     returns: list[Transfer]
     """The hops whose gradients come here, to stay or to be passed on."""
-    own_keys: dict[int, Selection]
+    own_keys: dict[int, RowIndex]
     """By target, for the hops among the sends and returns that this team owns: their keys among its tokens."""
     block: Block | None
 
@@ -43,11 +43,11 @@ class Itinerary:
         self.team, self.member = divmod(rank, degree)
         self.members = range(rank - self.member, rank - self.member + degree)
         tokens = np.flatnonzero(plan._rank_of_token // degree == self.team)
-        self.rows = Selection(tokens, plan.num_tokens)
+        self.rows = RowIndex(tokens, plan.num_tokens)
         """The team's tokens, among the whole sequence's."""
         holders = plan._rank_of_token[tokens]
-        self.member_rows = [Selection(np.flatnonzero(holders == peer), len(tokens)) for peer in self.members]
-        self.team_order = Selection(holders.argsort(kind="stable").argsort(), len(tokens))
+        self.member_rows = [RowIndex(np.flatnonzero(holders == peer), len(tokens)) for peer in self.members]
+        self.team_order = RowIndex(holders.argsort(kind="stable").argsort(), len(tokens))
         """Puts the members' tokens, laid end to end, in the order of the sequence."""
         self.own_block = _own_block(plan, self.rows) if len(tokens) else None
         self.legs = [self._leg(plan, step) for step in plan._steps]
@@ -62,7 +62,7 @@ class Itinerary:
         returns = [hop for hop in step if hop.gradient_target == self.team]
         tokens = self.rows.positions
         own_keys = {
-            hop.target: Selection(tokens.searchsorted(hop.keys.positions()), len(tokens))
+            hop.target: RowIndex(tokens.searchsorted(hop.keys.positions()), len(tokens))
             for hop in sends + returns
             if hop.owner == self.team and self.strategy.algorithm != "allgather"
         }
@@ -75,10 +75,10 @@ def itinerary(plan: Plan, rank: int) -> Itinerary:
     return plan.derived(("itinerary", rank), lambda: Itinerary(plan, rank))
 
 
-def _own_block(plan: Plan, rows: Selection) -> Block:
+def _own_block(plan: Plan, rows: RowIndex) -> Block:
     tokens, count = rows.positions, len(rows)
     mask, positions = plan.mask.slice(tokens, tokens), plan._global_positions.take(tokens, tokens)
-    return Block(slice(0, count), mask, positions, rows, Selection(np.arange(count), count))
+    return Block(slice(0, count), mask, positions, rows, RowIndex(np.arange(count), count))
 
 
 def _remote_block(plan: Plan, tokens: Ints, arrived: Ints) -> Block | None:
@@ -94,6 +94,6 @@ def _remote_block(plan: Plan, tokens: Ints, arrived: Ints) -> Block | None:
         rows,
         mask.slice(rows, seen),
         plan._global_positions.take(tokens[rows], arrived[seen]),
-        Selection(arrived[seen], plan.num_tokens),
-        Selection(seen, len(arrived)),
+        RowIndex(arrived[seen], plan.num_tokens),
+        RowIndex(seen, len(arrived)),
     )

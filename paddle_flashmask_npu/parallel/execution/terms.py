@@ -4,10 +4,12 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..._core.tensors import full
-from ..._dispatch.sinks import learns_row_bias, row_bias_gradient
+from ..._core.paddle_compat import full
+from ..._core.rows import RowIndex
+from ..._core.slices import add_at, narrow
+from ..._core.tensors import cast
+from ..._dispatch.gradient_rules import learns_row_bias, row_bias_gradient
 from ...backends.contract import AttentionParams
-from ..selection import Selection, add_at, cast, narrow
 from .heads import HeadShare
 from .itinerary import Block
 
@@ -15,9 +17,9 @@ from .itinerary import Block
 class Terms:
     """The score terms of a team's ``rows`` and a member's heads, for one pass. It also sums the bias's gradient."""
 
-    def __init__(self, whole: AttentionParams, rows: Selection, share: HeadShare) -> None:
+    def __init__(self, whole: AttentionParams, rows: RowIndex, share: HeadShare) -> None:
         self._share = share
-        self.heads = Selection(np.arange(share.query.start, share.query.stop), share.total)
+        self.heads = RowIndex(np.arange(share.query.start, share.query.stop), share.total)
         self._bias_cuts = [] if whole.bias is None else _cuts(whole.bias, {1: self.heads, 2: rows})
         self._bias_gradient: Tensor | None = None
         bias, slopes, blocks = whole.bias, whole.alibi_slopes, whole.block_mask
@@ -67,6 +69,6 @@ class Terms:
         return block.rows if any(axis == 2 for axis, _ in self._bias_cuts) else slice(0, 1)
 
 
-def _cuts(bias: Tensor, selections: dict[int, Selection]) -> list[tuple[int, Selection]]:
+def _cuts(bias: Tensor, selections: dict[int, RowIndex]) -> list[tuple[int, RowIndex]]:
     """The selections along which the bias doesn't broadcast."""
     return [(axis, selection) for axis, selection in selections.items() if bias.shape[axis] > 1]

@@ -8,7 +8,8 @@ from functools import reduce
 import paddle
 from paddle import Tensor
 
-from ..selection import add, cast, join, narrow, resized, split, zeros
+from ..._core.slices import join, narrow, resized, split, zeros
+from ..._core.tensors import add, cast
 from ..transport import Transport, Wait
 from .heads import head_shares
 from .itinerary import Itinerary

@@ -10,8 +10,9 @@ import numpy as np
 from paddle import Tensor
 
 from ..._core.arrays import Ints
-from ..._core.tensors import empty
-from ..selection import add, place_of, resized
+from ..._core.paddle_compat import empty
+from ..._core.slices import resized
+from ..._core.tensors import add, place_of
 
 T = TypeVar("T")
 Wait = Callable[[], T]

@@ -19,7 +19,7 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from ..._core.arrays import Ints
-from ..._core.tensors import empty
+from ..._core.paddle_compat import empty
 from .base import TURNS_PER_SHIFT, Message, Transport, Wait, turn
 
 HEARTBEAT_SECONDS = 5.0

@@ -9,8 +9,9 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from ..._core.arrays import Ints
-from ..._core.tensors import empty
-from ..selection import join, narrow, place_of, resized, split, zeros
+from ..._core.paddle_compat import empty
+from ..._core.slices import join, narrow, resized, split, zeros
+from ..._core.tensors import place_of
 from .base import TURNS_PER_SHIFT, Message, Transport, Wait
 
 

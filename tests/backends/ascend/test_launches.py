@@ -195,7 +195,7 @@ def test_what_the_operator_cant_do_takes_the_portable_path_with_one_warning(size
     rng, visible = np.random.default_rng(0), np.ones((5, 5), bool)
     inputs = random_inputs(rng, 5, **sizes)
     options = options | ({"bias": normal(rng, [5, 5], grad=options["bias"])} if "bias" in options else {})
-    backends._warn_once.cache_clear()
+    backends.registry.warn_of_fallback.cache_clear()
     with warnings.catch_warnings(record=True) as caught, fake_ascend.watch() as seen:
         warnings.simplefilter("always")
         for _ in range(2):
@@ -207,7 +207,7 @@ def test_what_the_operator_cant_do_takes_the_portable_path_with_one_warning(size
 
 def test_dropout_with_a_bias_takes_the_portable_path_even_when_the_bias_looks_constant():
     rng = np.random.default_rng(0)
-    backends._warn_once.cache_clear()
+    backends.registry.warn_of_fallback.cache_clear()
     with pytest.warns(RuntimeWarning, match="dropout with a bias"), fake_ascend.watch() as seen:
         check_attention(random_inputs(rng, 5), np.ones((5, 5), bool), bias=normal(rng, [5, 5], grad=False), dropout=0.5)
     assert not seen.calls

@@ -145,7 +145,7 @@ def test_ten_thousand_steps_with_changing_masks_leak_nothing(monkeypatch):
 
 def test_without_the_kernel_the_first_call_says_once_why_it_is_slow(monkeypatch):
     monkeypatch.setattr(library, "instruction_sets", lambda: ())
-    backends._warn_once.cache_clear()
+    backends.registry.warn_of_fallback.cache_clear()
     inputs, visible = random_inputs(np.random.default_rng(0), 9), np.ones((9, 9), bool)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 from paddle_flashmask_npu import backends
-from paddle_flashmask_npu._core.tensors import full
+from paddle_flashmask_npu._core.paddle_compat import full
 
 # tools/check-triton sets TRITON_INTERPRET, so that under it a missing Triton fails.
 if find_spec("triton") is None and "TRITON_INTERPRET" not in os.environ:
@@ -26,7 +26,8 @@ def gpu(device, monkeypatch):
     from .interpreter import InterpretedGpu
 
     interpreted, plain_array = InterpretedGpu(), adapter._array
-    monkeypatch.setitem(backends.FAST_BACKEND_OF_DEVICE, "cpu", "triton")
+    monkeypatch.setitem(backends.DEVICE_OF_BACKEND, "cpu", "no device")
+    monkeypatch.setitem(backends.DEVICE_OF_BACKEND, "triton", "cpu")
     monkeypatch.setattr(backends.load("triton"), "unavailable", lambda: None)
     monkeypatch.setattr(adapter, "_devices", {})
     monkeypatch.setattr(adapter, "_gpu", lambda place: interpreted)

@@ -150,7 +150,7 @@ def test_what_it_cannot_do_goes_to_portable_with_one_warning(dtype, dim, with_bi
     rng = np.random.default_rng(0)
     inputs, visible = random_inputs(rng, 9, dim=dim, dtype=dtype), np.ones((9, 9), bool)
     options = {"bias": normal(rng, (9, 9), dtype)} if with_bias else {}
-    backends._warn_once.cache_clear()
+    backends.registry.warn_of_fallback.cache_clear()
     with pytest.warns(RuntimeWarning, match=reason) as caught:
         check_attention(inputs, visible, **options)
         check_attention(inputs, visible, **options)

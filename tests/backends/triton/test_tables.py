@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import paddle_flashmask_npu as fm
-from paddle_flashmask_npu.backends import triton as backend
+from paddle_flashmask_npu.backends.triton import availability as backend
 from paddle_flashmask_npu.backends.triton import tables
 from paddle_flashmask_npu.masks.positions import Positions, whole_positions
 

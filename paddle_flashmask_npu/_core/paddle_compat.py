@@ -1,0 +1,113 @@
+"""Every call of a private Paddle API. When a new Paddle release breaks one, this is the only file to mend.
+
+Each function says why no public API will do. All of them are tested on Paddle 3.0 to 3.3.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import paddle
+from paddle import Tensor
+from paddle.base import core
+
+Place: TypeAlias = Any
+"""A Paddle device, as ``tensor.place`` gives it. Paddle's several classes for one have no public base class."""
+DType: TypeAlias = Any
+"""A Paddle dtype, such as ``paddle.float32``. Its class depends on Paddle's flags."""
+
+_AMP_OFF = core.AmpLevel.O0
+
+
+# Tensors
+
+
+def empty(shape: Sequence[int], dtype: DType, place: Place) -> Tensor:
+    """Return an unfilled tensor. ``paddle.empty`` is three times as slow, and takes no device before Paddle 3.2."""
+    return paddle._C_ops.empty(shape, dtype, place)
+
+
+def full(shape: Sequence[int], value: float, dtype: DType, place: Place) -> Tensor:
+    """Return a tensor filled with ``value``. ``paddle.full`` has the same limits as ``paddle.empty``."""
+    return paddle._C_ops.full(shape, float(value), dtype, place)
+
+
+def copy_to(tensor: Tensor, place: Place) -> Tensor:
+    """Return the tensor on ``place``, with a blocking copy if it is elsewhere. ``Tensor.to`` may change its input."""
+    return tensor if same_place(tensor.place, place) else tensor._copy_to(place, True)
+
+
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    """Return whether two tensors that are not empty are views of one buffer."""
+    return bool(first._is_shared_buffer_with(second))
+
+
+def memory_owner(tensor: Tensor) -> Any:
+    """Return a ``DenseTensor`` that keeps the tensor's buffer alive. ``tensor.get_tensor()`` alone owns nothing."""
+    owner = core.DenseTensor()
+    owner._share_data_with(tensor.get_tensor())
+    return owner
+
+
+def before_gradient(tensor: Tensor, hook: Callable[[Tensor], None]) -> None:
+    """Call ``hook`` when the tensor's gradient arrives. ``register_hook`` does the same, at three times the cost."""
+    tensor._register_grad_hook(hook)
+
+
+# Devices
+
+
+def same_place(first: Place, second: Place) -> bool:
+    """Return whether two places are one device. ``==`` compares their identity before Paddle 3.2."""
+    return first._equals(second)
+
+
+def current_place() -> Place:
+    """Return the device on which Paddle makes new tensors."""
+    return paddle.framework._current_expected_place_()
+
+
+def set_num_threads(count: int) -> None:
+    """Set the thread count of Paddle's own CPU kernels."""
+    core.set_num_threads(count)
+
+
+def autocast_dtype() -> DType | None:
+    """Return the dtype that ``paddle.amp.auto_cast`` computes in right now, or None where it is off."""
+    state = core._get_amp_attrs()
+    return None if state._amp_level == _AMP_OFF else getattr(paddle, state._amp_dtype)
+
+
+# Random generators
+
+
+def draw_seed(place: Place) -> int:
+    """Draw 64 bits from the device's generator, which ``paddle.seed`` sets and ``recompute`` restores.
+
+    The draw happens on the host. A random operator would make us wait for the device to read its result.
+    """
+    if place.is_gpu_place():
+        generator = core.default_cuda_generator(place.gpu_device_id())
+    elif place.is_xpu_place():
+        generator = core.default_xpu_generator(place.xpu_device_id())
+    elif place.is_custom_place():
+        custom_place = paddle.CustomPlace(place.custom_device_type(), place.custom_device_id())
+        generator = core.default_custom_device_generator(custom_place)
+    else:
+        generator = core.default_cpu_generator()
+    return int(generator.random())
+
+
+def named_generator_seed(name: str) -> int | None:
+    """Return the seed of the generator that was registered under ``name``, or None if there is none."""
+    try:
+        return int(core.get_random_seed_generator(name).initial_seed())
+    except (RuntimeError, ValueError):
+        return None
+
+
+# Process groups
+
+
+def fleet_topology() -> Any:
+    """Return fleet's ``HybridCommunicateGroup``, or None before ``fleet.init``, when the public getter raises."""
+    return getattr(paddle.distributed.fleet.fleet, "_hcg", None)

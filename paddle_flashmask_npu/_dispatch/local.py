@@ -1,0 +1,79 @@
+"""Attention on one device, as an `AttentionOp` over one backend."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from .. import backends
+from .._core.paddle_compat import full
+from .._core.tensors import device_type, place_of
+from ..backends.contract import AttentionParams, Backend
+from .autograd import AttentionOp, ForwardResult, Operands, run
+from .gradient_rules import (
+    backend_params,
+    keeps_float32_output,
+    learns_row_bias,
+    row_bias_gradient,
+    sink_gradient,
+    with_sink,
+)
+
+
+def attend(operands: Operands, params: AttentionParams, backend: str | None) -> tuple[Tensor, Tensor]:
+    """Return the differentiable output and the LSE of a call that `prepare` has checked."""
+    return run(local_op(operands, params, backend), operands)
+
+
+def local_op(operands: Operands, params: AttentionParams, backend: str | None) -> AttentionOp:
+    """Return the op for a call, on the named backend or on the best one that takes it."""
+    backends.check_name(backend)
+    if 0 in params.mask.shape or not operands.query.shape[0]:
+        return EmptyAttention()
+    query, key, value, _, _ = operands
+    return LocalAttention(backends.choose(backend, device_type(query), query, key, value, params), params)
+
+
+class LocalAttention:
+    """One backend's passes, with the sink and the closed-form gradients around them."""
+
+    __slots__ = ("backend", "params")
+
+    def __init__(self, backend: Backend, params: AttentionParams) -> None:
+        self.backend = backend
+        self.params = params
+
+    def forward(self, operands: Operands, *, for_backward: bool) -> ForwardResult:
+        query, key, value, _, sink = operands
+        float32_out = keeps_float32_output(self.params, sink)
+        out, lse = self.backend.forward(query, key, value, self.params, float32_out=float32_out)
+        if sink is not None:
+            out, lse = with_sink(out, lse, sink)
+        rounded_out = out.astype(query.dtype) if float32_out else out
+        return ForwardResult(out=rounded_out, lse=lse, saved=(*operands, out, lse))
+
+    def backward(self, saved: Sequence[Any], grad_out: Tensor) -> Operands:
+        query, key, value, bias, sink, out, lse = saved
+        grads = self.backend.backward(query, key, value, out, lse, grad_out, backend_params(self.params))
+        grad_bias = row_bias_gradient(bias, sink, out, lse, grad_out) if learns_row_bias(self.params) else grads.bias
+        grad_sink = None if sink is None else sink_gradient(sink, out, lse, grad_out)
+        return Operands(query=grads.query, key=grads.key, value=grads.value, bias=grad_bias, sink=grad_sink)
+
+
+class EmptyAttention:
+    """A call with no batch rows, no queries or no keys. Every row sees nothing, and no backend has to handle that."""
+
+    def forward(self, operands: Operands, *, for_backward: bool) -> ForwardResult:
+        query, _, value, _, sink = operands
+        batch, queries, heads, _ = query.shape
+        place = place_of(query)
+        out = full([batch, queries, heads, value.shape[3]], 0, query.dtype, place)
+        if sink is None or 0 in query.shape:
+            lse = full([batch, heads, queries], float("-inf"), paddle.float32, place)
+        else:
+            lse = full([batch, heads, queries], 0, paddle.float32, place) + sink.astype("float32").reshape([-1, 1])
+        return ForwardResult(out=out, lse=lse, saved=operands)
+
+    def backward(self, saved: Sequence[Any], grad_out: Tensor) -> Operands:
+        return Operands(*(None if x is None else full(x.shape, 0, x.dtype, place_of(x)) for x in saved))

@@ -1,0 +1,105 @@
+"""The list of backends, and the choice between them. Each is a folder here, and loads when it is first needed."""
+
+import warnings
+from collections.abc import Callable
+from functools import lru_cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from .._core.checks import check_choice
+
+if TYPE_CHECKING:
+    from paddle import Tensor
+
+    from .contract import AttentionParams, Backend
+    from .nsa_contract import SelectedBackend, Selection
+
+DEVICE_OF_BACKEND: dict[str, str | None] = {
+    "cpu": "cpu",
+    "ascend": "npu",
+    "triton": "gpu",
+    "portable": None,
+}
+"""Each backend's kind of device, in order of preference. None means every device."""
+
+FALLBACK = "portable"
+"""The backend that takes every call on every device, slowly."""
+
+
+class FallbackWarning(RuntimeWarning):
+    """A call that named no backend found no fast one that would take it."""
+
+
+def check_name(name: object) -> None:
+    """Raise unless ``name`` is None or the name of a backend."""
+    if name is not None:
+        check_choice("backend", name, DEVICE_OF_BACKEND)
+
+
+def names_for(device: str) -> list[str]:
+    """Return the backends for a kind of device, such as ``"npu"``, in order of preference."""
+    return [name for name, own_device in DEVICE_OF_BACKEND.items() if own_device in (device, None)]
+
+
+@lru_cache
+def load(name: str, part: str | None = None) -> Any:
+    """Return a backend's package, or its module called ``part``, or None if it has no such module."""
+    path = f".{name}" if part is None else f".{name}.{part}"
+    return import_module(path, __package__) if find_spec(path, __package__) else None
+
+
+def choose(
+    name: str | None, device: str, query: "Tensor", key: "Tensor", value: "Tensor", params: "AttentionParams"
+) -> "Backend":
+    """Return the named backend, which must take the call. With no name, return the device's first that takes it."""
+
+    def refusal(candidate: str) -> str | None:
+        backend = load(candidate)
+        reason = backend.refusal(query, key, value, params)
+        if reason is None and name is None and "reservation" in backend.__all__:
+            return backend.reservation(query, key, value, params)
+        return reason
+
+    return load(_first_willing(name, device, refusal))
+
+
+def choose_nsa(
+    name: str | None, device: str, query: "Tensor", key: "Tensor", value: "Tensor", selection: "Selection"
+) -> "SelectedBackend":
+    """Return the ``nsa`` module of a backend, chosen as in `choose`, for attention over selected blocks."""
+
+    def refusal(candidate: str) -> str | None:
+        nsa = load(candidate, "nsa")
+        if nsa is None:
+            return "it has no kernel for NSA's selected attention"
+        return nsa.refusal(query, key, value, selection)
+
+    return load(_first_willing(name, device, refusal), "nsa")
+
+
+def _first_willing(name: str | None, device: str, refusal: Callable[[str], str | None]) -> str:
+    """Return the name of the backend to use. ``refusal`` gives a backend's reason not to take the call, or None."""
+    if name is not None:
+        if DEVICE_OF_BACKEND[name] not in (device, None):
+            raise ValueError(f"backend={name!r} can't run on tensors that are on {device}; leave it out to follow them")
+        reason = load(name).unavailable() or refusal(name)
+        if reason is not None:
+            raise ValueError(f"backend={name!r} can't run this call: {reason}. backend={FALLBACK!r} can")
+        return name
+
+    reasons = []
+    for candidate, own_device in DEVICE_OF_BACKEND.items():
+        if own_device == device:
+            reason = load(candidate).unavailable() or refusal(candidate)
+            if reason is None:
+                return candidate
+            reasons.append(f"the {candidate} backend can't run this call: {reason}")
+    warn_of_fallback(", and ".join(reasons) or f"no fast backend serves {device} devices")
+    return FALLBACK
+
+
+@lru_cache(256)
+def warn_of_fallback(reason: str) -> None:
+    """Warn, once for each reason, that a call takes the slow path."""
+    warnings.warn(f"Attention is taking the slow portable path, because {reason}.", FallbackWarning, stacklevel=2)
