@@ -11,31 +11,71 @@ from .intervals import each_run
 
 
 def join(masks: Iterable[FlashMask]) -> FlashMask:
-    """One longer sequence, in which each part keeps its own mask and sees no other part."""
-    parts = _checked(masks)
-    batch, heads = _common_size(parts, 0, "batch size"), _common_size(parts, 1, "head count")
-    first_rows = np.cumsum([0] + [part.num_queries for part in parts])
-    longest = max(int(first_rows[-1]), sum(part.num_keys for part in parts))
-    if longest > MAX_TOKENS:
-        raise ValueError(f"masks add up to {longest} tokens; a sequence has at most {MAX_TOKENS}")
-    count = max(part.starts.shape[2] for part in parts)
-    pieces = [_bounds(part, batch, heads, count) + row for part, row in zip(parts, first_rows, strict=False)]
-    runs = each_run(*np.concatenate(pieces, axis=-1))
-    return from_runs(runs, int(first_rows[-1]), causal=all(part._prefers_causal for part in parts))
+    """Put masks end to end, as one longer sequence. Each part keeps its own mask and sees no other part.
+
+    Args:
+        masks: One or more masks. Their batch sizes must be equal or 1, and so must their head counts.
+
+    Returns:
+        A mask with all the parts' queries and all their keys.
+
+    Raises:
+        ValueError: If the batch sizes or the head counts differ, or the result has more than 2^24 tokens.
+
+    Example:
+        >>> mask = fm.masks.join([fm.masks.full(2), fm.masks.causal(2)])
+        >>> print(mask.to_dense()[0, 0].astype(int))
+        [[1 1 0 0]
+         [1 1 0 0]
+         [0 0 1 0]
+         [0 0 1 1]]
+    """
+    parts = _checked_masks(masks)
+    batch = _common_size(parts, axis=0, what="batch size")
+    heads = _common_size(parts, axis=1, what="head count")
+    tokens = max(sum(part.num_queries for part in parts), sum(part.num_keys for part in parts))
+    if tokens > MAX_TOKENS:
+        raise ValueError(f"masks add up to {tokens} tokens; a sequence has at most {MAX_TOKENS}")
+
+    slots = max(part.starts.shape[2] for part in parts)
+    shifted_bounds = []
+    rows_so_far = 0
+    for part in parts:
+        shifted_bounds.append(_widened_bounds(part, batch, heads, slots) + rows_so_far)
+        rows_so_far += part.num_queries
+    starts, ends = np.concatenate(shifted_bounds, axis=-1)
+    return from_runs(each_run(starts, ends), rows_so_far, causal=all(part._prefers_causal for part in parts))
 
 
 def stack(masks: Iterable[FlashMask]) -> FlashMask:
-    """A batch of the given masks' batch rows, in order."""
-    parts = _checked(masks)
-    sizes = sorted({part.shape[2:] for part in parts})
+    """Make one batch of the given masks' batch rows, in order.
+
+    Args:
+        masks: One or more masks with the same numbers of queries and of keys. Their head counts must be equal or 1.
+
+    Returns:
+        A mask whose batch size is the sum of theirs.
+
+    Raises:
+        ValueError: If the sizes or the head counts differ.
+
+    Example:
+        >>> mask = fm.masks.stack([fm.masks.causal(3), fm.masks.causal_document([2, 1])])
+        >>> mask.startend_row_indices[:, 0, :, 0].tolist()
+        [[3, 3, 3], [2, 2, 3]]
+    """
+    parts = _checked_masks(masks)
+    sizes = sorted({(part.num_queries, part.num_keys) for part in parts})
     if len(sizes) > 1:
         raise ValueError(f"masks must have the same (queries, keys) to be stacked, got {sizes[0]} and {sizes[1]}")
-    heads, count = _common_size(parts, 1, "head count"), max(part.starts.shape[2] for part in parts)
-    runs = each_run(*np.concatenate([_bounds(part, part.shape[0], heads, count) for part in parts], axis=1))
-    return from_runs(runs, sizes[0][0], causal=all(part._prefers_causal for part in parts))
+    heads = _common_size(parts, axis=1, what="head count")
+    slots = max(part.starts.shape[2] for part in parts)
+    bounds = [_widened_bounds(part, part.shape[0], heads, slots) for part in parts]
+    starts, ends = np.concatenate(bounds, axis=1)
+    return from_runs(each_run(starts, ends), parts[0].num_queries, causal=all(part._prefers_causal for part in parts))
 
 
-def _checked(masks: Iterable[FlashMask]) -> list[FlashMask]:
+def _checked_masks(masks: Iterable[FlashMask]) -> list[FlashMask]:
     parts = check_iterable("masks", masks, "FlashMask values")
     if not all(isinstance(part, FlashMask) for part in parts):
         raise TypeError(f"masks must be a list of FlashMask values, got {parts!r:.80}")
@@ -45,14 +85,17 @@ def _checked(masks: Iterable[FlashMask]) -> list[FlashMask]:
 
 
 def _common_size(parts: list[FlashMask], axis: int, what: str) -> int:
+    """Return the size to which the masks broadcast on one axis of their shapes. ``what`` names it in the error."""
     sizes = sorted({part.shape[axis] for part in parts} - {1})
     if len(sizes) > 1:
         raise ValueError(f"masks must have the same {what}, or 1, got {sizes}")
     return sizes[0] if sizes else 1
 
 
-def _bounds(mask: FlashMask, batch: int, heads: int, count: int) -> Ints:
-    """Starts and ends, widened to ``[2, batch, heads, count, keys]``."""
-    bounds = np.zeros((2, batch, heads, count, mask.num_keys), np.int32)
-    bounds[:, :, :, : mask.starts.shape[2]] = mask.starts, mask.ends
+def _widened_bounds(mask: FlashMask, batch: int, heads: int, slots: int) -> Ints:
+    """Return a mask's starts and ends as ``[2, batch, heads, slots, keys]``, with empty runs in the added slots."""
+    own_slots = mask.starts.shape[2]
+    bounds = np.zeros((2, batch, heads, slots, mask.num_keys), np.int32)
+    bounds[0, :, :, :own_slots] = mask.starts
+    bounds[1, :, :, :own_slots] = mask.ends
     return bounds
