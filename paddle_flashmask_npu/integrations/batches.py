@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._batching.documents import documents_from_mask
+from .._core.arrays import Ints
 from .._core.checks import host_array, integer_array
 from ..masks import FlashMask, families
 
@@ -22,13 +23,32 @@ def batch_mask(indices: Any, attention_mask: Any, batch: int, queries: int, keys
         name, mask = INDICES, indices
     else:
         array = integer_array(INDICES, indices)
-        name, mask = INDICES, FlashMask(array, causal=array.shape[3:] != (4,), num_queries=queries)
+        name, mask = INDICES, FlashMask(array, causal=not _are_two_way(array, queries), num_queries=queries)
     if mask.shape[0] not in (1, batch) or mask.shape[2:] != (queries, keys):
         raise ValueError(
             f"{name} must describe {batch} rows of {queries} new and {keys - queries} cached tokens, "
             f"got {mask.shape[0]} rows of {mask.num_queries} queries and {mask.num_keys} keys"
         )
     return mask
+
+
+def _are_two_way(indices: Ints, queries: int) -> bool:
+    """Return whether indices are meant for ``causal=False``, since a model's arguments carry no such flag.
+
+    Only pairs ``(a, b)`` have both meanings. A two-way pair shows its column to the rows from ``b`` up to ``a``, and
+    these include the column's own row. A causal pair hides the rows from ``a`` up to ``b``, so ``a <= b``.
+    """
+    if indices.ndim != 4 or indices.shape[3] != 2:
+        return indices.shape[3:] == (4,)
+    first, second = np.moveaxis(indices, 3, 0)
+    keys = indices.shape[2]
+    own_row = np.maximum(np.arange(keys) - (keys - queries), 0)
+    shows_own_row = (second <= own_row) & (own_row < first)
+    # Padding is shown to no row by the two-way reading, and to all or none of the later rows by the causal one.
+    hides_no_later_row = (first == second) | (second <= own_row)
+    hides_all_later_rows = (first <= own_row) & (second >= queries)
+    padding = (first <= second) & (hides_no_later_row | hides_all_later_rows)
+    return bool(shows_own_row.any() and (shows_own_row | padding).all())
 
 
 def numbers_documents(attention_mask: Any) -> bool:
@@ -70,18 +90,56 @@ def last_rows(mask: FlashMask) -> NDArray[Any]:
 def document_lengths(mask: FlashMask) -> NDArray[Any]:
     """The real tokens in each document of a square mask. A document ends where no later row sees into it."""
     ends = last_rows(mask)
-    starts = np.ones(ends.shape, bool)
-    starts[:, 1:] = np.maximum.accumulate(ends, axis=1)[:, :-1] <= np.arange(1, mask.num_keys)
-    lengths = np.bincount(starts.cumsum()[ends.ravel() > 0])
+    lengths = np.bincount(_starts_document(ends).cumsum()[ends.ravel() > 0])
     return lengths[lengths > 0]
+
+
+def _starts_document(ends: Ints) -> NDArray[np.bool_]:
+    """Return ``[batch, length]``: whether no earlier key is seen by this row or a later one, given `last_rows`."""
+    furthest_so_far = np.maximum.accumulate(ends, axis=1)
+    starts = np.ones(ends.shape, bool)
+    starts[:, 1:] = furthest_so_far[:, :-1] <= np.arange(1, ends.shape[1])
+    return starts
+
+
+def _sees_previous_token(mask: FlashMask, real: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Return ``[batch, length]``: whether each row of a square mask sees the last ``real`` token before it."""
+    rows = np.arange(mask.num_keys)
+    last_real = np.maximum.accumulate(np.where(real, rows, 0), axis=1)
+    previous = last_real[:, None, None, :-1]
+    starts = np.take_along_axis(mask.starts, previous, axis=-1)
+    ends = np.take_along_axis(mask.ends, previous, axis=-1)
+    sees = np.zeros(real.shape, bool)
+    sees[:, 1:] = ((starts <= rows[1:]) & (rows[1:] < ends)).any(axis=(1, 2))
+    return sees
+
+
+def has_branches(mask: FlashMask) -> bool:
+    """Return whether a document of a square mask forks, as it does where several answers share a prompt.
+
+    In the row ``p p a a b``, the answer ``b`` sees the prompt ``p p`` but not the ``a`` just before it. So it lies
+    further from the prompt in columns than in positions.
+    """
+    ends = last_rows(mask)
+    real = ends > 0
+    return bool((real & ~_starts_document(ends) & ~_sees_previous_token(mask, real)).any())
+
+
+def is_plain_causal(mask: FlashMask) -> bool:
+    """Return whether each real token sees just the keys up to its own, so that causal attention needs no mask."""
+    cached = mask.num_keys - mask.num_queries
+    real = (last_rows(mask) > 0)[:, None]
+    real_rows = real.sum(axis=-1, keepdims=True) - cached
+    own_row = np.maximum(np.arange(mask.num_keys) - cached, 0)
+    seen_from_own_row_on = (mask.starts[:, :, 0] == own_row) & (mask.ends[:, :, 0] >= real_rows)
+    padding_comes_last = (real[..., 1:] <= real[..., :-1]).all()
+    return bool(padding_comes_last and (seen_from_own_row_on | ~real).all())
 
 
 def positions_cross_mask(positions: NDArray[Any], mask: FlashMask) -> bool:
     """Whether ``[batch, length]`` positions start again, at 0 then 1, on a token that sees the real one before it."""
-    real, rows = last_rows(mask) > 0, np.arange(1, mask.num_keys - 1)
-    previous = np.maximum.accumulate(np.where(real, np.arange(mask.num_keys), 0), axis=1)[:, None, None, :-2]
-    starts, ends = (np.take_along_axis(bounds, previous, axis=-1) for bounds in (mask.starts, mask.ends))
-    sees_previous = ((starts <= rows) & (rows < ends)).any(axis=(1, 2))
+    real = last_rows(mask) > 0
+    sees_previous = _sees_previous_token(mask, real)[:, 1:-1]
     restarts = (positions[:, 1:-1] == 0) & (positions[:, 2:] == 1)
     return bool((restarts & sees_previous & real[:, 1:-1] & real[:, 2:]).any())
 

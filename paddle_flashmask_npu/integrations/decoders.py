@@ -9,9 +9,16 @@ from paddle.distributed import fleet
 from .._batching.documents import POSITION_AXES
 from .._core.checks import integer_array
 from ..masks import FlashMask
-from .batches import INDICES, batch_mask, numbers_documents, positions_cross_mask, positions_follow_columns
+from .batches import (
+    INDICES,
+    batch_mask,
+    has_branches,
+    numbers_documents,
+    positions_cross_mask,
+    positions_follow_columns,
+)
 from .passes import ForwardPass
-from .patches import Call
+from .patches import ForwardCall
 
 NO_STATIC_GRAPH = "to_static is not supported, as each batch's mask is made on the host; use the dynamic model"
 
@@ -24,18 +31,19 @@ class DecoderHook:
         indexed_passes: How many passes have come with indices.
     """
 
-    def __init__(self, decoder: Any, unmasked_layer: str | None) -> None:
+    def __init__(self, decoder: Any, unmasked_layer: str | None, backend: str | None) -> None:
         self.decoder, self.unmasked_layer = decoder, unmasked_layer
+        self.backend = backend
         self.indexed_passes = 0
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: ForwardCall) -> Any:
         if not paddle.in_dynamic_mode():
             raise ValueError(NO_STATIC_GRAPH)
         arguments = call.arguments
         if not isinstance(arguments.get(INDICES), ForwardPass):
             self._refuse_unshared_sequence()
             self.index_documents(arguments)
-            arguments[INDICES] = ForwardPass(*self.read(arguments))
+            arguments[INDICES] = self.read(arguments)
         # With indices and no attention_mask, the models build no dense mask.
         forward_pass, arguments["attention_mask"] = arguments[INDICES], None
         output = call.run()
@@ -50,12 +58,12 @@ class DecoderHook:
     def index_documents(self, arguments: dict[str, Any]) -> None:
         """Put indices in place of an ``attention_mask`` that numbers documents, which some models cast or add up."""
         if arguments.get(INDICES) is None and numbers_documents(arguments.get("attention_mask")):
-            arguments[INDICES], arguments["attention_mask"] = self.read(arguments)[0], None
+            arguments[INDICES], arguments["attention_mask"] = self.read(arguments).mask, None
 
-    def read(self, arguments: dict[str, Any]) -> tuple[FlashMask, int | None]:
-        """The mask that a model's arguments describe, and how many positions a batch with indices uses."""
+    def read(self, arguments: dict[str, Any]) -> ForwardPass:
+        """Return the mask and the positions that a model's arguments describe."""
         batch, length = token_shape(arguments)
-        cached = _cached_tokens(arguments.get("past_key_values"))
+        cached = cached_tokens(arguments.get("past_key_values"))
         indices, positions = arguments.get(INDICES), arguments.get("position_ids")
         mask = batch_mask(indices, arguments.get("attention_mask"), batch, length, cached + length)
         self.indexed_passes += indices is not None
@@ -65,14 +73,18 @@ class DecoderHook:
                 "whatever the attention does; give this model padded batches"
             )
         if positions is None or cached:
-            return mask, None
+            return ForwardPass(mask)
         positions = np.atleast_2d(integer_array("position_ids", positions))
         if positions.ndim == 3 and len(positions) == POSITION_AXES:
             # Within an image, single axes go back to 0. All three are 0 only at a document's first token.
             positions = positions.max(axis=0)
+        branch_positions = None
         if positions.shape in ((1, length), (batch, length)):
             self._check_positions(positions, mask, indices is not None)
-        return mask, None if indices is None else int(positions.max()) + 1
+            if has_branches(mask):
+                branch_positions = positions
+        position_count = None if indices is None else int(positions.max()) + 1
+        return ForwardPass(mask, position_count=position_count, branch_positions=branch_positions)
 
     def _check_positions(self, positions: Any, mask: FlashMask, indexed: bool) -> None:
         if not indexed and positions_cross_mask(positions, mask):
@@ -80,7 +92,8 @@ class DecoderHook:
                 f"position_ids start again from 0 inside a row, as a packed batch's do, but {INDICES} did not reach "
                 f"{type(self.decoder).__name__}, so the documents would see each other; pass the indices on to it"
             )
-        if getattr(self.decoder.config, "alibi", False) and indexed and not positions_follow_columns(positions, mask):
+        has_alibi = getattr(self.decoder.config, "alibi", False)
+        if has_alibi and (indexed or has_branches(mask)) and not positions_follow_columns(positions, mask):
             raise ValueError(
                 "ALiBi counts distance in columns, and these position_ids count it otherwise, as they do for answers "
                 "that share a prompt; give each answer its own copy of the prompt"
@@ -101,7 +114,7 @@ class WrapperHook:
     def __init__(self, name: str, decoders: list[DecoderHook]) -> None:
         self.name, self.decoders = name, decoders
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: ForwardCall) -> Any:
         given, before = [name for name in call.given() if name.endswith("row_indices")], self._indexed_passes()
         output = call.run()
         if given and self._indexed_passes() == before:
@@ -132,7 +145,7 @@ def context_parallel_size() -> int:
     return 1 if groups is None else groups.get_sep_parallel_world_size()
 
 
-def _cached_tokens(cache: Any) -> int:
+def cached_tokens(cache: Any) -> int:
     if hasattr(cache, "get_seq_length"):
         return int(cache.get_seq_length())
     return 0 if not cache or cache[0] is None else cache[0][0].shape[1]

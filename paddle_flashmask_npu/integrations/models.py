@@ -32,6 +32,9 @@ class Library(NamedTuple):
     name: str
     version: str
     families: tuple[Family, ...]
+    enable: Callable[..., None]
+    ignores_indices: Callable[[Any], bool]
+    mend_criterion: Callable[[Any], None]
 
     def is_a(self, layer: Any, package: str, class_name: str) -> bool:
         wanted = (f"{self.name}.transformers.{package}.modeling", class_name)
@@ -62,7 +65,7 @@ def enable_model(
         check_decoder(decoder)
     disable(model)
     unmasked_layer = next((type(layer).__name__ for layer in layers(model) if isinstance(layer, _TOKEN_MIXERS)), None)
-    hooks = [DecoderHook(decoder, unmasked_layer) for decoder, _ in decoders]
+    hooks = [DecoderHook(decoder, unmasked_layer, backend) for decoder, _ in decoders]
     for hook, (decoder, family) in zip(hooks, decoders, strict=True):
         route_decoder(decoder, backend)
         wrap_everywhere(model, decoder, hook)

@@ -4,30 +4,20 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+import paddle
 from paddle import Tensor, nn
 
 from .._dispatch.mask_cache import given_mask
 from .batches import INDICES, numbers_documents
 from .callback import Callback
+from .library_hooks import hook_library
 from .models import Family, Library, disable, enable_model, layers, wrap_everywhere
 from .passes import ForwardPass, LayerTerms
-from .patches import Call, ConfigView, replace, wrap_forward
+from .patches import ConfigView, ForwardCall, replace, wrap_forward
 
 __all__ = ["FlashMaskCallback", "disable", "enable"]
 
 _OCR = Family("paddleocr_vl", "Ernie4_5Model", "Ernie4_5Attention", "PaddleOCRVLForConditionalGeneration")
-_LIBRARY = Library(
-    "paddleformers",
-    "1.2.0",
-    (
-        Family("llama", "LlamaModel", "LLamaAttention", "LlamaForCausalLM"),
-        Family("ernie4_5", "Ernie4_5Model", "Ernie4_5Attention", "Ernie4_5ForCausalLM"),
-        Family("gemma3_text", "Gemma3TextModel", "Gemma3Attention", "Gemma3ForCausalLM"),
-        Family("gpt_oss", "GptOssModel", "GptOssAttention", "GptOssForCausalLM"),
-        Family("phi3", "Phi3Model", "Phi3Attention", "Phi3ForCausalLM"),
-        _OCR,
-    ),
-)
 # Not "flashmask": that is Paddle's own kernel, and some models change their scale on seeing the name.
 _IMPLEMENTATION = "paddle_flashmask_npu"
 
@@ -40,6 +30,7 @@ def enable(model: nn.Layer, *, backend: str | None = None) -> None:
         backend: As in `flashmask_attention`.
     """
     enable_model(model, _LIBRARY, backend, _check_decoder, _route_decoder)
+    hook_library(_LIBRARY)
     import_module("paddleformers.nn.attention.interface").ALL_ATTENTION_FUNCTIONS.register(_IMPLEMENTATION, _attention)
     for number, layer in enumerate(layers(model)):
         if _LIBRARY.is_a(layer, _OCR.package, "PaddleOCRAttention"):
@@ -50,6 +41,8 @@ def enable(model: nn.Layer, *, backend: str | None = None) -> None:
             wrap_everywhere(model, layer, _require_image_positions)
         elif _LIBRARY.is_a(layer, "gpt_oss", "GptOssExperts"):
             wrap_forward(layer, partial(_as_in_training, layer))
+        elif type(layer).__name__ == "CriterionLayer":
+            _mend_criterion(layer)
 
 
 class FlashMaskCallback(Callback):
@@ -63,6 +56,30 @@ class FlashMaskCallback(Callback):
                 f"context_parallel_size={args.context_parallel_size} is for PaddleFleet models; "
                 f"for context parallelism with this one, set sep_parallel_size={args.context_parallel_size} instead"
             )
+
+
+def _ignores_indices(config: Any) -> bool:
+    """Return whether a stock model drops its indices, as ``sdpa`` does on any device but a GPU."""
+    return getattr(config, "_attn_implementation", None) == "sdpa" and not paddle.get_device().startswith("gpu")
+
+
+def _mend_criterion(criterion: Any) -> None:
+    """Give a batch with no label a loss of 0, if this is the library's cross-entropy and it is not yet mended."""
+    if getattr(criterion, "loss_type", None) == "sft" and "forward" not in vars(criterion):
+        wrap_forward(criterion, partial(_zero_loss_without_labels, criterion))
+
+
+def _zero_loss_without_labels(criterion: Any, call: ForwardCall) -> Any:
+    """Run the cross-entropy, whose mean over no labels is NaN. Such a batch gets stand-in labels, and no weight."""
+    labels = call.arguments["labels"]
+    loss_mask = None if criterion.use_filtered_label_loss else call.arguments.get("loss_mask")
+    counted = labels != criterion.ignored_index if loss_mask is None else loss_mask.astype("bool")
+    has_label = counted.any()  # It stays a tensor, so that the host need not wait for the device.
+    stand_ins = paddle.full_like(labels, 1 if criterion.ignored_index == 0 else 0)
+    call.arguments["labels"] = paddle.where(has_label.expand(labels.shape), labels, stand_ins)
+    if loss_mask is not None:
+        call.arguments["loss_mask"] = loss_mask.astype("float32") + (~has_label).astype("float32")
+    return paddle.utils.map_structure(lambda loss: loss * has_label.astype(loss.dtype), call.run())
 
 
 def _check_decoder(decoder: Any) -> None:
@@ -116,7 +133,7 @@ def _attention(
     return out.flatten(2), None
 
 
-def _as_in_training(experts: Any, call: Call) -> Any:
+def _as_in_training(experts: Any, call: ForwardCall) -> Any:
     """In evaluation, GPT-OSS's experts weigh each token by other tokens' routing scores, across documents too."""
     training, experts.training = experts.training, True
     try:
@@ -125,7 +142,7 @@ def _as_in_training(experts: Any, call: Call) -> Any:
         experts.training = training
 
 
-def _require_image_positions(call: Call) -> Any:
+def _require_image_positions(call: ForwardCall) -> Any:
     arguments = call.arguments
     positions = arguments.get("position_ids")
     packed = INDICES in call.given() or numbers_documents(arguments.get("attention_mask"))
@@ -137,9 +154,26 @@ def _require_image_positions(call: Call) -> Any:
     return call.run()
 
 
-def _with_three_position_axes(call: Call) -> Any:
+def _with_three_position_axes(call: ForwardCall) -> Any:
     """Text has the same position on all three axes, and collators give it once."""
     positions = call.arguments.get("position_ids")
     if positions is not None and positions.ndim == 2:
         call.arguments["position_ids"] = positions.unsqueeze(0).tile([3, 1, 1])
     return call.run()
+
+
+_LIBRARY = Library(
+    "paddleformers",
+    "1.2.0",
+    (
+        Family("llama", "LlamaModel", "LLamaAttention", "LlamaForCausalLM"),
+        Family("ernie4_5", "Ernie4_5Model", "Ernie4_5Attention", "Ernie4_5ForCausalLM"),
+        Family("gemma3_text", "Gemma3TextModel", "Gemma3Attention", "Gemma3ForCausalLM"),
+        Family("gpt_oss", "GptOssModel", "GptOssAttention", "GptOssForCausalLM"),
+        Family("phi3", "Phi3Model", "Phi3Attention", "Phi3ForCausalLM"),
+        _OCR,
+    ),
+    enable,
+    _ignores_indices,
+    _mend_criterion,
+)

@@ -4,26 +4,20 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+import paddle
 from paddle import Tensor, nn
 
 from .. import padding, pylayers
 from ..alibi import alibi_slopes
 from .batches import INDICES
 from .callback import Callback
+from .library_hooks import hook_library
 from .models import Family, Library, disable, enable_model, layers
 from .passes import ForwardPass, LayerTerms
-from .patches import Call, ConfigView, replace, restore, wrap_forward
+from .patches import ConfigView, ForwardCall, replace, restore, wrap_forward
 
 __all__ = ["FlashMaskCallback", "disable", "enable", "replace_bert_padding", "restore_bert_padding"]
 
-_LIBRARY = Library(
-    "paddlenlp",
-    "3.0.0b4",
-    (
-        Family("llama", "LlamaModel", "LlamaAttention", "LlamaForCausalLM"),
-        Family("qwen2", "Qwen2Model", "Qwen2Attention", "Qwen2ForCausalLM"),
-    ),
-)
 _BERT_PADDING = "paddlenlp.rl.utils.bert_padding"
 _PADDING_FUNCTIONS: tuple[Callable[..., Any], ...] = (
     pylayers.index_first_axis,
@@ -43,6 +37,7 @@ def enable(model: nn.Layer, *, backend: str | None = None) -> None:
         backend: As in `flashmask_attention`.
     """
     enable_model(model, _LIBRARY, backend, _check_decoder, _route_decoder)
+    hook_library(_LIBRARY)
     for layer in layers(model):
         # Told of context parallelism, these would join the ranks a second time, in their own ring's order.
         if type(layer).__name__ in ("LlamaPretrainingCriterion", "LlamaLMHead"):
@@ -78,6 +73,11 @@ def _bert_padding() -> Any:
         raise ValueError(
             f"{_BERT_PADDING} is not installed; PaddleNLP has it on its development branch, not in {_LIBRARY.version}"
         ) from None
+
+
+def _ignores_indices(config: Any) -> bool:
+    """Return whether a stock model drops its indices: only flash attention reads them, and not on an NPU."""
+    return not getattr(config, "use_flash_attention", False) or paddle.get_device().startswith("npu")
 
 
 def _check_decoder(decoder: Any) -> None:
@@ -157,11 +157,24 @@ class _RotaryTable:
 
     position_count: int | None = None
 
-    def note_positions(self, call: Call) -> Any:
+    def note_positions(self, call: ForwardCall) -> Any:
         self.position_count = getattr(call.arguments.get(INDICES), "position_count", None)
         return call.run()
 
-    def resize(self, call: Call) -> Any:
+    def resize(self, call: ForwardCall) -> Any:
         if self.position_count is not None:
             call.arguments["seq_len"] = self.position_count
         return call.run()
+
+
+_LIBRARY = Library(
+    "paddlenlp",
+    "3.0.0b4",
+    (
+        Family("llama", "LlamaModel", "LlamaAttention", "LlamaForCausalLM"),
+        Family("qwen2", "Qwen2Model", "Qwen2Attention", "Qwen2ForCausalLM"),
+    ),
+    enable,
+    _ignores_indices,
+    lambda criterion: None,
+)

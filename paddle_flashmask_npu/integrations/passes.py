@@ -5,6 +5,7 @@ from typing import Any
 
 from paddle import Tensor
 
+from .._core.arrays import Ints
 from .._dispatch.arguments import BATCHED, Sizes
 from .._dispatch.local import attend
 from .._dispatch.mask_cache import given_mask
@@ -33,12 +34,24 @@ class ForwardPass:
     Attributes:
         mask: Over all of the pass's tokens, before any layer's window.
         position_count: The largest position plus one, where the pass needs its own rotary table.
+        branch_positions: The ``[batch or 1, length]`` position ids, where answers share a prompt. A window then counts
+            in these, so that one answer does not push the prompt out of the next one's view.
         served: The numbers of the layers that have used the mask.
     """
 
-    def __init__(self, mask: FlashMask, position_count: int | None = None) -> None:
+    def __init__(
+        self, mask: FlashMask, *, position_count: int | None = None, branch_positions: Ints | None = None
+    ) -> None:
         self.mask, self.position_count = mask, position_count
+        self.branch_positions = branch_positions
         self.served: set[int] = set()
+        self._windowed_masks: dict[int | None, FlashMask] = {None: mask}
+
+    def windowed_mask(self, window_size: int | None) -> FlashMask:
+        """Return the mask of the layers with this window. They all get the same object, and so share its tiles."""
+        if window_size not in self._windowed_masks:
+            self._windowed_masks[window_size] = self.mask.with_window(window_size, positions=self.branch_positions)
+        return self._windowed_masks[window_size]
 
     def attention(
         self,
@@ -76,7 +89,7 @@ class ForwardPass:
         return attend(operands, params, layer.backend)[0]
 
     def _layer_mask(self, layer: LayerTerms, keys: int) -> FlashMask:
-        mask = self.mask.with_window(layer.window_size)
+        mask = self.windowed_mask(layer.window_size)
         if layer.window_size is None or keys >= mask.num_keys:
             return mask
         # A sliding layer's cache has let go of its oldest keys.

@@ -5,7 +5,8 @@ of a model has changes of its own.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _REPLACED = "_flashmask_replaced"
@@ -30,7 +31,20 @@ def restore(owner: Any) -> None:
             fields[name] = before[0]
 
 
-class Call:
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of one object for the length of a ``with`` block."""
+    fields = vars(owner)
+    before = {name: fields[name]} if name in fields else {}
+    fields[name] = value
+    try:
+        yield
+    finally:
+        del fields[name]
+        fields.update(before)
+
+
+class ForwardCall:
     """One call of a layer's ``forward``, whose ``arguments`` can be read and changed by name before it runs."""
 
     def __init__(self, forward: Callable[..., Any], bound: inspect.BoundArguments) -> None:
@@ -49,21 +63,21 @@ class Call:
 class WrappedForward:
     """Hands each call to ``around``. It keeps the signature, by which the trainers choose a dataset's columns."""
 
-    def __init__(self, forward: Callable[..., Any], around: Callable[[Call], Any], owner: str) -> None:
+    def __init__(self, forward: Callable[..., Any], around: Callable[[ForwardCall], Any], owner: str) -> None:
         self.owner = owner
         self.__wrapped__, self.__signature__, self.__name__ = forward, inspect.signature(forward), "forward"
-        self.around: Callable[[Call], Any] | None = around
+        self.around: Callable[[ForwardCall], Any] | None = around
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            call = Call(self.__wrapped__, self.__signature__.bind(*args, **kwargs))
+            call = ForwardCall(self.__wrapped__, self.__signature__.bind(*args, **kwargs))
         except TypeError as error:
             takes = ", ".join(self.__signature__.parameters)
             raise TypeError(f"{self.owner}.forward can't take this batch ({error}); it takes {takes}") from None
         return call.run() if self.around is None else self.around(call)
 
 
-def wrap_forward(layer: Any, around: Callable[[Call], Any]) -> None:
+def wrap_forward(layer: Any, around: Callable[[ForwardCall], Any]) -> None:
     replace(layer, "forward", WrappedForward(layer.forward, around, type(layer).__name__))
 
 

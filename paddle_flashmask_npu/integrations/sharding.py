@@ -12,12 +12,11 @@ import paddle
 from paddle import Tensor
 
 from .._batching.documents import IGNORED_LABEL
-from ..masks import FlashMask
 from ..parallel import ContextParallel
 from .batches import INDICES
 from .decoders import DecoderHook, token_shape
 from .passes import ForwardPass, LayerTerms, check_length
-from .patches import Call
+from .patches import ForwardCall
 
 _WHOLE_SEQUENCE_OUTPUTS = ("output_hidden_states", "output_router_logits")
 _WHOLE_SEQUENCE_INPUTS = ("pixel_values", "pixel_values_videos", "past_key_values")
@@ -32,8 +31,10 @@ class Sharding(NamedTuple):
 class ShardedPass(ForwardPass):
     """A forward pass over this rank's tokens. It makes one plan for each window that its layers have."""
 
-    def __init__(self, mask: FlashMask, position_count: int, sharding: Sharding) -> None:
-        super().__init__(mask, position_count)
+    def __init__(self, unsharded: ForwardPass, sharding: Sharding) -> None:
+        mask = unsharded.mask
+        position_count = unsharded.position_count or mask.num_queries
+        super().__init__(mask, position_count=position_count, branch_positions=unsharded.branch_positions)
         self.sharding, self.plan = sharding, sharding.cp.plan(mask)
         self._plans: dict[int | None, Any] = {None: self.plan}
 
@@ -53,7 +54,7 @@ class ShardedPass(ForwardPass):
         cp, kv_cache, cache_interval = self.sharding
         check_length(query.shape[1], len(self.plan.positions(cp.rank)))
         if layer.window_size not in self._plans:
-            self._plans[layer.window_size] = cp.plan(self.mask.with_window(layer.window_size), like=self.plan)
+            self._plans[layer.window_size] = cp.plan(self.windowed_mask(layer.window_size), like=self.plan)
         return cp.attention(
             *(query, key, value, self._plans[layer.window_size]),
             dropout=dropout,
@@ -79,7 +80,7 @@ class LanguageModelHook:
         self.model, self.decoder = model, decoder
         self.sharding: Sharding | None = None
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: ForwardCall) -> Any:
         self.decoder.index_documents(call.arguments)
         if self.sharding is None or not (self.model.training and paddle.is_grad_enabled()):
             return call.run()
@@ -91,7 +92,7 @@ class LanguageModelHook:
         # Any other loss gets the logits of the whole sequence.
         return _run_with_hook(call, self.model.lm_head, lambda logits: cp.gather(_logits(logits), plan, axis=1))
 
-    def _check(self, call: Call, ranks: int) -> None:
+    def _check(self, call: ForwardCall, ranks: int) -> None:
         config = self.model.config
         refused = [name for name in _WHOLE_SEQUENCE_INPUTS if name in call.given()]
         refused += [name for name in _WHOLE_SEQUENCE_OUTPUTS if call.arguments.get(name) or getattr(config, name, 0)]
@@ -106,10 +107,9 @@ class LanguageModelHook:
 
     def _shard_tokens(self, arguments: dict[str, Any], sharding: Sharding) -> Any:
         batch, length = token_shape(arguments)
-        mask, position_count = self.decoder.read(arguments)
+        forward_pass = ShardedPass(self.decoder.read(arguments), sharding)
         if arguments.get("position_ids") is None:
             arguments["position_ids"] = paddle.arange(length).tile([batch, 1])
-        forward_pass = ShardedPass(mask, position_count or length, sharding)
         for name, axis in (("input_ids", 1), ("inputs_embeds", 1), ("position_ids", -1)):
             if (tensor := arguments.get(name)) is not None:
                 arguments[name] = sharding.cp.shard(tensor, forward_pass.plan, axis=axis % tensor.ndim)
@@ -121,14 +121,12 @@ class LanguageModelHook:
         name = type(criterion).__name__
         return criterion.loss_type == "sft" if name == "CriterionLayer" else _is_paddlenlp_criterion(criterion)
 
-    def _run_with_shared_loss(self, call: Call, cp: ContextParallel, plan: Any) -> Any:
+    def _run_with_shared_loss(self, call: ForwardCall, cp: ContextParallel, plan: Any) -> Any:
         criterion = self.model.criterion
         labels = cp.shard(call.arguments["labels"], plan, axis=1)
         ignored = getattr(criterion, "ignored_index", IGNORED_LABEL)
         counted = labels != ignored
-        # PaddleFormers' mean of no labels is NaN. Stand-ins keep it finite, and get no weight.
-        stand_ins = paddle.full_like(labels, 1 if ignored == 0 else 0)
-        call.arguments["labels"] = paddle.where(counted | counted.any(), labels, stand_ins)
+        call.arguments["labels"] = labels
 
         def count_as_paddlenlp(layer: Any, inputs: Any, token_losses: Tensor) -> None:
             nonlocal counted  # It leaves out every token whose loss has rounded to 0.
@@ -156,7 +154,7 @@ def _logits(output: Any) -> Tensor:
     return output
 
 
-def _run_with_hook(call: Call, layer: Any, change: Callable[[Any], Any]) -> Any:
+def _run_with_hook(call: ForwardCall, layer: Any, change: Callable[[Any], Any]) -> Any:
     """Run the call, with ``change`` applied to the output of one of the model's layers."""
     runs = 0
 

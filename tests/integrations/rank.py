@@ -28,6 +28,7 @@ def on_gloo(folder):
     results = scenarios.context_parallel(folder)
     regroup(dp_degree=2)
     results["data"] = scenarios.run_on_replicas(folder, sharding="")
+    results["evaluation"] = scenarios.evaluate_on_replicas(folder)
     regroup(sharding_degree=2)
     size = "sharding_parallel_degree" if IS_NLP else "sharding_parallel_size"
     results["sharding"] = scenarios.run_on_replicas(folder, sharding="stage1", **{size: 2})

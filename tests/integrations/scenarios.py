@@ -23,6 +23,7 @@ from .trainers import (
     make_trainer,
     packed,
     pad,
+    per_sample_metrics,
     tiny_model,
     train,
     training_arguments,
@@ -80,6 +81,13 @@ CONTEXT_SCENARIOS = {
 }
 if IS_NLP:
     CONTEXT_SCENARIOS["the degree in the config too"] = Scenario()
+else:
+    CONTEXT_SCENARIOS["a window over answers that share a prompt"] = Scenario(
+        "phi3",
+        samples=[
+            {"prompt_ids": each["input_ids"], "answer_ids": [[5, 6, 7, 8, 9, 10], [11, 12]]} for each in SAMPLES[:4]
+        ],
+    )
 ASCEND_SCENARIOS = ("accumulation, recompute and cache_interval", "a rank without labels")
 
 
@@ -141,6 +149,17 @@ def run_on_replicas(folder, **parallelism):
     sampler = fm.PackedBatchSampler(lengths, 40, num_replicas=args.dataset_world_size, rank=args.dataset_rank)
     losses = train(model, args, SAMPLES, callback=hooks.FlashMaskCallback(), sampler=sampler).losses
     return {"losses": losses} | {key: parameter.numpy() for key, parameter in model.named_parameters()}
+
+
+def evaluate_on_replicas(folder):
+    """The ranks' batches hold different numbers of samples."""
+    args = training_arguments(folder, sharding="")
+    lengths = [len(sample["input_ids"]) for sample in SAMPLES]
+    sampler = fm.PackedBatchSampler(lengths, 40, num_replicas=args.dataset_world_size, rank=args.dataset_rank)
+    trainer = make_trainer(enabled_model(), args, SAMPLES, compute_metrics=per_sample_metrics)
+    trainer._get_eval_sampler = lambda dataset: sampler
+    metrics = trainer.evaluate(Samples(SAMPLES))
+    return {key: metrics[key] for key in ("eval_loss", "eval_samples", "eval_mean_score")}
 
 
 TENSOR_SCENARIOS = (

@@ -59,11 +59,33 @@ def test_documents_are_found_again_in_either_trainers_indices(lengths, trainer):
     assert batches.document_lengths(mask).tolist() == lengths
     assert batches.positions_follow_columns(positions, mask)
     assert not batches.positions_cross_mask(positions, mask)
+    assert not batches.has_branches(mask)
+    assert batches.is_plain_causal(mask) == (len(lengths) == 1)
+
+
+@given(lengths_of_documents, st.sampled_from([(0, 0), (0, 99), (99, 99)]), st.integers(0, 3))
+def test_pairs_that_show_each_token_to_itself_are_two_way(lengths, padding, tail):
+    ends = np.repeat(np.cumsum(lengths), lengths)
+    pairs = [*zip(ends, ends - np.repeat(lengths, lengths), strict=True), *[padding] * tail]
+    numbers = np.repeat([*range(1, len(lengths) + 1), 0], [*lengths, tail])
+    mask = batches.batch_mask(np.array(pairs)[None, None], None, 1, len(pairs), len(pairs))
+    np.testing.assert_array_equal(mask.to_dense()[0, 0], (numbers[:, None] == numbers) & (numbers > 0))
+
+
+@given(st.integers(0, 2**16), st.integers(2, 9))
+def test_other_pairs_are_causal(seed, length):
+    pairs = np.random.default_rng(seed).integers(0, length + 1, (length, 2))
+    pairs[0] = 1, length  # This hides later rows, which no two-way pair does in that order.
+    i, j = np.indices((length, length))
+    expected = (j <= i) & ~((pairs[:, 0] <= i) & (i < pairs[:, 1]))
+    mask = batches.batch_mask(pairs[None, None], None, 1, length, length)
+    np.testing.assert_array_equal(mask.to_dense()[0, 0], expected)
 
 
 def test_answers_that_share_a_prompt_are_one_document_whose_positions_jump():
     positions, mask = packed_row([{"prompt_ids": [1, 2, 3], "answer_ids": [[4, 5], [6, 7, 8]]}, [9, 9]])
     assert batches.document_lengths(mask).tolist() == [7, 2]
+    assert batches.has_branches(mask)
     assert not batches.positions_follow_columns(positions, mask)
 
 

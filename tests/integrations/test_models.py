@@ -47,9 +47,9 @@ def backward(model, output):
 def masks_used(monkeypatch):
     used, attend = [], passes.attend
 
-    def watched(query, key, value, scores, *rest):
-        used.append(scores.mask)
-        return attend(query, key, value, scores, *rest)
+    def watched(operands, params, backend):
+        used.append(params.mask)
+        return attend(operands, params, backend)
 
     monkeypatch.setattr(passes, "attend", watched)
     return used
@@ -180,12 +180,30 @@ def test_dropout_is_the_models_own():
     assert_close(logits(model, batch), expected)
 
 
-def test_answers_that_share_a_prompt():
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("name", ["llama"] if IS_NLP else ["llama", "gemma3", "gpt-oss", "phi3"])
+def test_answers_that_share_a_prompt(name, dense):
     prompt, *answers = (sample["input_ids"] for sample in documents([6, 4, 5]))
-    actual = logits(enabled_model(), packed([{"prompt_ids": prompt, "answer_ids": answers}]))
-    first, second = (logits_alone(tiny_model(), [{"input_ids": prompt + answer}]) for answer in answers)
+    batch = packed([{"prompt_ids": prompt, "answer_ids": answers}])
+    if dense:
+        batch["attention_mask"] = paddle.to_tensor(fm.FlashMask(batch.pop(INDICES), causal=True).to_dense())
+    actual = logits(enabled_model(name), batch)
+    first, second = (logits_alone(tiny_model(name), [{"input_ids": prompt + answer}]) for answer in answers)
     # Each answer is preceded by the prompt's last token, and its own last token is only a label.
     assert_close(actual, paddle.concat([first[:, :-1], second[:, len(prompt) - 1 : -1]], axis=1))
+
+
+@pytest.mark.parametrize("tail", [0, 3])
+def test_two_way_indices(tail):
+    samples = documents([8, 8])
+    batch = packed(samples, pad_to_multiple_of=16 + tail)
+    indices = np.pad(fm.masks.document([8, 8]).startend_row_indices, [(0, 0), (0, 0), (0, tail), (0, 0)])
+    everything = np.ones((1, 1, 8, 8), bool)
+    alone = [tensors({"input_ids": [sample["input_ids"]], "attention_mask": everything}) for sample in samples]
+    # PaddleNLP's stock models make every mask causal.
+    reference = enabled_model() if IS_NLP else tiny_model()
+    expected = paddle.concat([logits(reference, each) for each in alone], axis=1)
+    assert_close(logits(enabled_model(), batch | tensors({INDICES: indices}))[:, :16], expected)
 
 
 def test_a_dense_mask_and_a_flashmask_are_accepted():

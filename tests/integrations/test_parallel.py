@@ -63,6 +63,13 @@ def test_replicas_follow_one_rank(kind, ranks, tmp_path):
         assert_close(rank[kind], expected)
 
 
+def test_evaluation_on_replicas_follows_one_rank(ranks, tmp_path):
+    expected = scenarios.evaluate_on_replicas(tmp_path)
+    assert expected["eval_samples"] == len(scenarios.SAMPLES)
+    for rank in ranks:
+        assert_close(rank["evaluation"], expected)
+
+
 def test_training_on_the_ascend_double_follows_the_cpu(tmp_path):
     (result,), expected = results_of("on_ascend", 1, tmp_path, **ON_THE_DOUBLE), scenarios.run("plain", tmp_path)
     assert any("Grad" in operator for operator in result["operators"])

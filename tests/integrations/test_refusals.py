@@ -21,6 +21,7 @@ from .trainers import (
     hooks,
     logits,
     logits_alone,
+    only_paddleformers,
     only_paddlenlp,
     packed,
     tiny_config,
@@ -161,9 +162,32 @@ def test_masks_that_do_not_fit():
 
 
 @only_paddlenlp
-def test_alibi_with_a_shared_prompt():
+@pytest.mark.parametrize("dense", [False, True])
+def test_alibi_with_a_shared_prompt(dense):
+    batch = packed([{"prompt_ids": [3, 4, 5], "answer_ids": [[6, 7], [8]]}])
+    if dense:
+        batch["attention_mask"] = paddle.to_tensor(fm.FlashMask(batch.pop(INDICES), causal=True).to_dense())
     with pytest.raises(ValueError, match="ALiBi counts distance in columns"):
-        enabled_model("llama-alibi")(**packed([{"prompt_ids": [3, 4, 5], "answer_ids": [[6, 7], [8]]}]))
+        enabled_model("llama-alibi")(**batch)
+
+
+@only_paddleformers
+def test_a_window_over_more_answers_than_a_mask_can_hold():
+    batch = packed([{"prompt_ids": [3, 4, 5], "answer_ids": [[6] * 9] * 5}])
+    with pytest.raises(ValueError, match="runs"):
+        enabled_model("phi3")(**batch)
+
+
+def test_a_model_that_nobody_enabled_refuses_indices_that_it_would_ignore():
+    enabled_model()
+    stock = tiny_model() if IS_NLP else tiny_model(_attn_implementation="sdpa")
+    for model in (stock, decoder_of(stock)):
+        with pytest.raises(ValueError, match=f"{type(model).__name__} is not enabled and would ignore"):
+            model(**{key: value for key, value in packed(SAMPLES).items() if key != "labels"})
+    one_document = packed(SAMPLES[:1], pad_to_multiple_of=8)
+    assert_close(logits(stock, one_document)[:, :5], logits_alone(stock, SAMPLES[:1]))
+    if not IS_NLP:  # Its eager attention reads indices.
+        assert_close(logits(tiny_model(), packed(SAMPLES)), logits_alone(stock, SAMPLES))
 
 
 @pytest.mark.parametrize(

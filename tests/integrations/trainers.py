@@ -161,6 +161,14 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(np.asarray(actual), expected, rtol=0, atol=2e-5 * max(1, np.abs(expected).max()))
 
 
+def per_sample_metrics(prediction):
+    """A ``compute_metrics`` that needs one row for each sample, in the dataset's order."""
+    labels = prediction.label_ids
+    scores = np.take_along_axis(prediction.predictions, labels.clip(min=0)[..., None], axis=-1)[..., 0]
+    means = np.where(labels >= 0, scores, 0).sum(axis=1) / (labels >= 0).sum(axis=1)
+    return {"samples": len(means), "mean_score": float(means.mean()), "last_score": float(means[-1])}
+
+
 class Recorder(library.TrainerCallback):
     """What a run logged, the batches that it trained on, and its gradients once the ranks have combined them."""
 
