@@ -5,19 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ._batching.documents import (
-    IGNORED_LABEL,
-    POSITION_AXES,
-    tail_positions,
-    tail_size,
-    token_axis,
-    token_id,
-)
-from ._batching.fields import INDICES, MEDIA_FIELDS, as_fields, dropped_token_fields
+from ._batching.documents import IGNORED_LABEL, check_token_id, tail_size
+from ._batching.fields import INDICES, Fields, as_fields, dropped_token_fields
+from ._batching.joining import join_media, join_positions, join_tokens
 from ._batching.padded import split_padded_batch
 from ._batching.samples import Segment, read_sample
-from ._core.checks import MAX_TOKENS, check_bool, check_choice, check_int, host_array
+from ._core.checks import MAX_TOKENS, check_bool, check_choice, check_int
 
 __all__ = ["FlashMaskCollator"]
 
@@ -27,26 +22,43 @@ _TRAINERS = ("paddlenlp", "paddleformers", None)
 class FlashMaskCollator:
     """Pack a list of samples, or one padded batch, into a single row whose documents can't see each other.
 
-    A sample is a list of ids, or a dictionary with
+    Call the collator with a list of samples. A sample is a list of ids, or a dictionary with one of these:
 
-    - ``input_ids`` ``[length]``, and optionally ``labels``, ``attention_mask``, ``position_ids`` and ``prompt_length``
-      (that many leading tokens are not trained on); or
-    - ``prompt_ids`` ``[length]`` and ``answer_ids``, a list of answers that share one copy of the prompt.
+    - ``input_ids``, of shape ``[length]``. It may also have ``labels``, ``attention_mask``, ``position_ids``,
+      ``prompt_length`` (that many leading tokens are not trained on), loss masks such as ``loss_mask`` and
+      ``completion_mask``, and marks of the documents inside it, such as ``seq_lengths`` and ``cu_seqlens``.
+    - ``prompt_ids``, of shape ``[length]``, and ``answer_ids``, a list of answers that share one copy of the prompt.
 
-    A padded batch is one dictionary of ``[batch, length]`` fields. Image fields are joined along their first axis, and
-    any other field is dropped.
+    A padded batch is one dictionary of ``[batch, length]`` fields. Image fields are joined along their first axis. Any
+    other field is dropped, with one warning if it has a value for each token.
 
-    The result holds NumPy arrays, which a DataLoader turns into tensors: int64 ``input_ids``, ``position_ids`` and
-    next-token ``labels``, each ``[1, T]``, and int32 ``attn_mask_startend_row_indices``.
+    The call returns a dictionary of NumPy arrays, which a DataLoader turns into tensors. For a row of ``T`` tokens it
+    holds int64 ``input_ids``, ``position_ids`` and next-token ``labels``, each ``[1, T]``, and int32
+    ``attn_mask_startend_row_indices``.
 
     Args:
-        trainer: ``"paddlenlp"`` gives indices of ``[1, 1, T]``. ``"paddleformers"``, or None for a loop of your own,
-            gives ``[1, 1, T, 1]``.
-        pad_token_id: fills the tail, and marks padding in a padded batch that has no ``attention_mask``.
-        pad_to_multiple_of: append a tail that makes ``T`` a multiple of this.
-        shift_labels: True if the samples' labels are aligned with their ids, False if they are already shifted.
-        prefix_lm: each prompt sees itself both ways. The indices are then ``[1, 1, T, 4]``, for ``causal=False``.
-        preference: give ``response_indexs``, and the labels under the names that the trainer's DPO loss reads.
+        trainer: ``"paddlenlp"`` gives indices of shape ``[1, 1, T]``. ``"paddleformers"``, or None for a loop of your
+            own, gives ``[1, 1, T, 1]``.
+        pad_token_id: The id that fills the tail. It also marks padding in a padded batch with no ``attention_mask``.
+        pad_to_multiple_of: A tail of padding makes ``T`` a multiple of this.
+        shift_labels: True if the samples' labels are aligned with their ids, and False if they are already shifted.
+        prefix_lm: Whether each prompt sees itself both ways. The indices are then ``[1, 1, T, 4]``, for
+            ``causal=False``.
+        preference: Whether to add ``response_indexs``, and name the labels as the trainer's DPO loss expects.
+
+    Raises:
+        ValueError: If ``prefix_lm`` is combined with ``"paddlenlp"``. A call raises it if the batch has no real token,
+            or if a sample's fields disagree. The message names the sample and the field.
+
+    Example:
+        >>> collate = fm.FlashMaskCollator("paddlenlp")
+        >>> batch = collate([{"input_ids": [1, 2, 3], "loss_mask": [0, 0, 1]}, [4, 5]])
+        >>> batch["input_ids"].tolist()
+        [[1, 2, 3, 4, 5]]
+        >>> batch["labels"].tolist()
+        [[-100, 3, -100, 5, -100]]
+        >>> batch["attn_mask_startend_row_indices"].tolist()
+        [[[3, 3, 3, 5, 5]]]
     """
 
     def __init__(
@@ -59,9 +71,9 @@ class FlashMaskCollator:
         prefix_lm: bool = False,
         preference: bool = False,
     ) -> None:
-        check_choice("trainer", trainer, _TRAINERS)
-        self._trainer = trainer
-        self._pad_token_id = token_id("pad_token_id", pad_token_id)
+        # Pickles store these attributes by name, so the names must stay.
+        self._trainer = check_choice("trainer", trainer, _TRAINERS)
+        self._pad_token_id = check_token_id("pad_token_id", pad_token_id)
         self._multiple = check_int("pad_to_multiple_of", pad_to_multiple_of, minimum=1, maximum=MAX_TOKENS)
         self._shift_labels = check_bool("shift_labels", shift_labels)
         self._prefix_lm = check_bool("prefix_lm", prefix_lm)
@@ -73,19 +85,26 @@ class FlashMaskCollator:
                 "use trainer='paddleformers'"
             )
 
-    def __call__(self, samples: Sequence[Any] | Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def __call__(self, samples: Sequence[Mapping[str, Any] | ArrayLike] | Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Return the fields of the packed row, given a list of samples or a padded batch's dictionary."""
         if isinstance(samples, Mapping):
-            with_media = [as_fields(samples)]
-            rows = split_padded_batch(with_media[0], self._pad_token_id)
+            batch = as_fields(samples)
+            sample_fields = split_padded_batch(batch, self._pad_token_id)
+            media_sources = [batch]
         elif isinstance(samples, Sequence | np.ndarray) and np.iterable(samples):
-            with_media = rows = [as_fields(sample) for sample in samples]
+            sample_fields = [as_fields(sample) for sample in samples]
+            media_sources = sample_fields
         else:
             raise TypeError(f"samples must be a list of samples or a padded batch's dictionary, got {type(samples)}")
-        segments = [segment for number, row in enumerate(rows) if (segment := self._read(number, row))]
+
+        segments = []
+        for number, fields in enumerate(sample_fields):
+            if segment := self._read_sample(number, fields):
+                segments.append(segment)
         if not segments:
-            raise ValueError(f"The batch of {len(rows)} samples has no real token. It needs at least one.")
-        self._warn_of_dropped_fields(rows)
-        return self._join(segments) | _join_media(with_media)
+            raise ValueError(f"The batch of {len(sample_fields)} samples has no real token. It needs at least one.")
+        self._warn_of_dropped_fields(sample_fields)
+        return self._join_segments(segments) | join_media(media_sources)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_warned_fields"}
@@ -94,7 +113,22 @@ class FlashMaskCollator:
         FlashMaskCollator.__init__(self)  # An option that is newer than the pickle takes its default.
         vars(self).update(state)
 
-    def _warn_of_dropped_fields(self, samples: list[Mapping[str, Any]]) -> None:
+    def _read_sample(self, number: int, fields: Fields) -> Segment | None:
+        """Return the tokens that sample ``number`` adds to the row, or None if it is all padding.
+
+        An error names the sample.
+        """
+        try:
+            segment = read_sample(fields, self._shift_labels)
+            if segment and self._prefix_lm and segment.prompt_length is None:
+                raise ValueError("prefix_lm=True needs prompt_length, or prompt_ids with a single answer")
+            if segment and self._preference and not segment.answer_bounds:
+                raise ValueError("preference=True needs prompt_ids and answer_ids")
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"Sample {number} of the batch: {error}") from None
+        return segment
+
+    def _warn_of_dropped_fields(self, samples: list[Fields]) -> None:
         """Name each per-token field that the packed row leaves out, once in this collator's life."""
         for sample in samples:
             for name in dropped_token_fields(sample):
@@ -107,85 +141,65 @@ class FlashMaskCollator:
                     )
                     self._warned_fields.add(name)
 
-    def _read(self, number: int, fields: Mapping[str, Any]) -> Segment | None:
-        try:
-            segment = read_sample(fields, self._shift_labels)
-            if segment and self._prefix_lm and segment.prompt_length is None:
-                raise ValueError("prefix_lm=True needs prompt_length, or prompt_ids with a single answer")
-            if segment and self._preference and not segment.answer_bounds:
-                raise ValueError("preference=True needs prompt_ids and answer_ids")
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"Sample {number} of the batch: {error}") from None
-        return segment
-
-    def _join(self, segments: list[Segment]) -> dict[str, np.ndarray]:
-        starts = np.cumsum([0, *(len(segment.ids) for segment in segments)])
-        tail = tail_size("pad_to_multiple_of", self._multiple, int(starts[-1]))
-        labels = _row([segment.labels for segment in segments], tail, IGNORED_LABEL)
-        return {
-            "input_ids": _row([segment.ids for segment in segments], tail, self._pad_token_id),
-            "position_ids": _join_positions([segment.positions for segment in segments], tail),
-            INDICES: self._indices(segments, starts, tail),
-            **(self._preference_fields(labels, segments, starts) if self._preference else {"labels": labels}),
+    def _join_segments(self, segments: list[Segment]) -> dict[str, np.ndarray]:
+        """Lay the samples end to end, append the tail of padding, and return the row's per-token fields."""
+        bounds = np.cumsum([0, *(len(segment.ids) for segment in segments)])
+        starts = bounds[:-1]
+        real_tokens = int(bounds[-1])
+        tail_length = tail_size("pad_to_multiple_of", self._multiple, real_tokens)
+        row = {
+            "input_ids": join_tokens([segment.ids for segment in segments], tail_length, self._pad_token_id),
+            "position_ids": join_positions([segment.positions for segment in segments], tail_length),
+            INDICES: self._mask_indices(segments, starts, real_tokens + tail_length),
         }
+        labels = join_tokens([segment.labels for segment in segments], tail_length, IGNORED_LABEL)
+        if self._preference:
+            return row | self._preference_fields(labels, segments, starts)
+        return row | {"labels": labels}
 
-    def _indices(self, segments: list[Segment], starts: np.ndarray, tail: int) -> np.ndarray:
-        columns = np.arange(starts[-1] + tail, dtype=np.int32)
-        # No row sees the tail. Each trainer's own collator has its way to say so.
+    def _mask_indices(self, segments: list[Segment], starts: np.ndarray, length: int) -> np.ndarray:
+        """Return the FlashMask indices of a row of ``length`` tokens, in which the samples begin at ``starts``."""
+        columns = np.arange(length, dtype=np.int32)
+        # No row sees the tail. PaddleFormers' own collator says so with each column's number, and PaddleNLP's with 0.
         ends = columns.copy() if self._trainer == "paddleformers" else np.zeros_like(columns)
-        first_rows = columns.copy()
-        for segment, start in zip(segments, starts, strict=False):
+        for segment, start in zip(segments, starts, strict=True):
             ends[start : start + len(segment.ends)] = start + segment.ends
+        if self._trainer == "paddlenlp":
+            return ends.reshape(1, 1, length)
+        if not self._prefix_lm:
+            return ends.reshape(1, 1, length, 1)
+
+        # A token is first seen by its own row, and a token of a prompt by the first row of that prompt.
+        first_rows = columns.copy()
+        for segment, start in zip(segments, starts, strict=True):
             first_rows[start : start + (segment.prompt_length or 0)] = start
-        if self._prefix_lm:
-            return np.stack([ends, np.full_like(ends, len(ends)), np.zeros_like(ends), first_rows], -1)[None, None]
-        return ends[None, None] if self._trainer == "paddlenlp" else ends[None, None, :, None]
+        # Each column is hidden from the rows [end, length) and [0, first row).
+        hidden_runs = [ends, np.full_like(ends, length), np.zeros_like(ends), first_rows]
+        return np.stack(hidden_runs, axis=-1).reshape(1, 1, length, 4)
 
     def _preference_fields(
         self, labels: np.ndarray, segments: list[Segment], starts: np.ndarray
     ) -> dict[str, np.ndarray]:
-        counts = sorted({len(segment.answer_bounds) - 1 for segment in segments})
-        if self._trainer and counts != [2]:
+        """Return the ``[1, T]`` labels and the answers' bounds, under the names that the trainer's DPO loss reads."""
+        answer_counts = sorted({len(segment.answer_bounds) - 1 for segment in segments})
+        if self._trainer and answer_counts != [2]:
             raise ValueError(
-                f"{self._trainer}'s DPO loss takes two answers a sample, chosen and rejected; got {counts}"
+                f"{self._trainer}'s DPO loss takes two answers a sample, chosen and rejected; got {answer_counts}"
             )
-        if len(counts) > 1:
-            raise ValueError(f"preference=True needs as many answers in every sample, got {counts}")
-        bounds = np.array([segment.answer_bounds for segment in segments]) + starts[:-1, None]
-        spans = {"response_indexs": np.insert(bounds, 0, 0, axis=1)}  # The first column is the row of the batch.
-        if self._trainer != "paddlenlp":
-            return {"response_labels" if self._trainer else "labels": labels, **spans}
-        chosen, rejected = np.zeros((2, *labels.shape), np.int64)
-        for start, middle, stop in bounds:
-            chosen[0, start:middle], rejected[0, middle:stop] = labels[0, start:middle], labels[0, middle:stop]
-        return {"chosen_labels": chosen, "rejected_labels": rejected, **spans}
+        if len(answer_counts) > 1:
+            raise ValueError(f"preference=True needs as many answers in every sample, got {answer_counts}")
 
+        bounds = np.array([segment.answer_bounds for segment in segments]) + starts[:, None]  # [samples, answers + 1]
+        response_indexs = np.insert(bounds, 0, 0, axis=1)  # The first column is the row of the batch, always 0.
+        if self._trainer is None:
+            return {"labels": labels, "response_indexs": response_indexs}
+        if self._trainer == "paddleformers":
+            return {"response_labels": labels, "response_indexs": response_indexs}
 
-def _row(parts: list[np.ndarray], tail: int, fill: int) -> np.ndarray:
-    return np.concatenate([*parts, np.full(tail, fill)], dtype=np.int64)[None]
-
-
-def _join_positions(parts: list[np.ndarray], tail: int) -> np.ndarray:
-    axes = {token_axis(part) for part in parts if part.ndim == 3}
-    if len(axes) > 1:
-        raise ValueError("position_ids are [3, length] in some samples and [length, 3] in others; use one form")
-    axis = max(axes, default=1)
-    if axes:
-        # Text among images has the same position on all three axes.
-        parts = [part if part.ndim == 3 else np.stack([part] * POSITION_AXES, 0 if axis == 2 else 2) for part in parts]
-    real = np.concatenate(parts, axis, dtype=np.int64)
-    # Dynamic RoPE scales every token by the row's largest position, so the tail must not raise it.
-    return np.concatenate([real, np.minimum(tail_positions(real, tail), real.max())], axis)
-
-
-def _join_media(samples: list[Mapping[str, Any]]) -> dict[str, np.ndarray]:
-    joined = {}
-    for name in MEDIA_FIELDS:
-        parts = [np.atleast_1d(host_array(name, sample[name])) for sample in samples if name in sample]
-        parts = [part for part in parts if part.size]
-        if len({part.shape[1:] for part in parts}) > 1:
-            shapes = [list(part.shape) for part in parts]
-            raise ValueError(f"{name} is joined along its first axis, so its other axes must agree; got {shapes}")
-        if parts:
-            joined[name] = np.concatenate(parts)
-    return joined
+        # PaddleNLP adds the two arrays, so each holds 0 outside its own answers.
+        chosen = np.zeros_like(labels)
+        rejected = np.zeros_like(labels)
+        for chosen_start, rejected_start, end in bounds:
+            chosen[0, chosen_start:rejected_start] = labels[0, chosen_start:rejected_start]
+            rejected[0, rejected_start:end] = labels[0, rejected_start:end]
+        return {"chosen_labels": chosen, "rejected_labels": rejected, "response_indexs": response_indexs}

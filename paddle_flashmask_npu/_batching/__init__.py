@@ -1,1 +1,1 @@
-"""Documents, samples and bin packing, behind the padding, packing and collator modules. NumPy only."""
+"""Documents, samples and bin packing, behind the padding, packing and collator modules. They import no Paddle."""

@@ -1,7 +1,8 @@
 """Bin packing over a histogram of lengths.
 
-A row is a *pattern*, a count for each length. A pattern is repeated as often as the stock allows, so the work follows
-the number of distinct lengths and not the number of documents.
+A row is planned as a *pattern*, which gives a count for each length: ``{7: 1, 3: 2}`` is one document of 7 tokens and
+two of 3. A pattern is repeated for as long as there are documents for it. So the work grows with the number of distinct
+lengths, and not with the number of documents.
 """
 
 from bisect import bisect_left, bisect_right
@@ -10,94 +11,119 @@ import numpy as np
 
 Pattern = dict[int, int]
 
-_TOLERATED_WASTE = 1 / 512
-_MOST_TAKEN_BACK = 4
+_TOLERATED_WASTE = 1 / 512  # A row with no more than this share empty is not worth improving.
+_MAX_TAKEN_BACK = 4
 
 
 def fill_rows(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
-    """Share out ``lengths`` (int64 ``[documents]``, each at most ``capacity``) among few rows.
+    """Share documents out among few rows. ``lengths`` is int64 ``[documents]``, and none exceeds ``capacity``.
 
-    Returns the document numbers row after row, and the ``[rows + 1]`` bounds of the rows in that array. Documents of
-    equal length are used in their given order, full-length ones come first, and empty ones join the last row.
+    Returns the document numbers, row after row, and the ``[rows + 1]`` bounds of the rows in that array. Lengths
+    6 3 7 4 at a capacity of 10 give the numbers 2 1 0 3 and the bounds 0 2 4.
+
+    Documents of equal length are used in their given order. Full-length ones come first, and empty ones join the last
+    row.
     """
-    stock = _Stock(lengths[lengths > 0])
-    slots: list[int] = []
-    row_sizes = [0]
-    while stock.lengths:
-        row = _tighten(_longest_first(stock, capacity), stock, capacity)
-        repeats = stock.remove(row)
-        row_lengths = [length for length, count in row.items() for _ in range(count)]
-        slots += row_lengths * repeats
-        row_sizes += [len(row_lengths)] * repeats
-    if empty := len(lengths) - len(slots):
-        slots += [0] * empty
-        row_sizes.append(empty + (row_sizes.pop() if len(row_sizes) > 1 else 0))
+    # First plan the rows as slots, each of which waits for a document of a certain length.
+    unplaced = _Histogram(lengths[lengths > 0])
+    slot_lengths: list[int] = []
+    slots_per_row: list[int] = []
+    while unplaced.lengths:
+        pattern = _fill_longest_first(unplaced, capacity)
+        pattern = _close_gap(pattern, unplaced, capacity)
+        repeats = unplaced.take_all(pattern)
+        row = [length for length, count in pattern.items() for _ in range(count)]
+        slot_lengths += row * repeats
+        slots_per_row += [len(row)] * repeats
+
+    empty_documents = len(lengths) - len(slot_lengths)
+    if empty_documents:
+        slot_lengths += [0] * empty_documents
+        slots_per_row = slots_per_row or [0]
+        slots_per_row[-1] += empty_documents
+
+    # Sorted by length, the slots and the documents match one to one.
+    slots_by_length = np.argsort(np.array(slot_lengths, np.int64), kind="stable")
     documents = np.empty(len(lengths), np.int64)
-    documents[np.argsort(np.array(slots, np.int64), kind="stable")] = np.argsort(lengths, kind="stable")
-    return documents, np.cumsum(row_sizes)
+    documents[slots_by_length] = np.argsort(lengths, kind="stable")
+    return documents, np.cumsum([0, *slots_per_row])
 
 
-class _Stock:
+class _Histogram:
     """The documents that have no row yet: their distinct lengths, ascending, and a count for each."""
 
     def __init__(self, lengths: np.ndarray) -> None:
         distinct, counts = np.unique(lengths, return_counts=True)
         self.lengths: list[int] = distinct.tolist()
-        self.counts: Pattern = dict(zip(self.lengths, counts.tolist(), strict=True))
+        self.counts: dict[int, int] = dict(zip(self.lengths, counts.tolist(), strict=True))
 
-    def longest(self, room: int, row: Pattern) -> int:
-        """The longest length up to ``room`` that ``row`` has not used up, or 0."""
-        for place in range(bisect_right(self.lengths, room) - 1, -1, -1):
-            length = self.lengths[place]
-            if self.counts[length] > row.get(length, 0):
+    def longest_spare(self, limit: int, pattern: Pattern) -> int:
+        """Return the longest length up to ``limit`` that has more documents than ``pattern`` uses, or 0 if none has."""
+        for i in range(bisect_right(self.lengths, limit) - 1, -1, -1):
+            length = self.lengths[i]
+            if self.counts[length] > pattern.get(length, 0):
                 return length
         return 0
 
-    def remove(self, row: Pattern) -> int:
-        """Take out as many copies of ``row`` as there are documents for, and say how many."""
-        repeats = min(self.counts[length] // count for length, count in row.items())
-        for length, count in row.items():
+    def take_all(self, pattern: Pattern) -> int:
+        """Remove as many rows of ``pattern`` as there are documents for, and return their number."""
+        repeats = min(self.counts[length] // count for length, count in pattern.items())
+        for length, count in pattern.items():
             self.counts[length] -= count * repeats
             if not self.counts[length]:
                 del self.lengths[bisect_left(self.lengths, length)]
         return repeats
 
 
-def _longest_first(stock: _Stock, room: int) -> Pattern:
-    row: Pattern = {}
-    limit = room
-    while length := stock.longest(limit, row):
-        row[length] = min(stock.counts[length], room // length)
-        room -= length * row[length]
+def _fill_longest_first(unplaced: _Histogram, capacity: int) -> Pattern:
+    """Plan one row by adding the longest document that still fits, until none does."""
+    pattern: Pattern = {}
+    room = capacity
+    limit = capacity
+    while length := unplaced.longest_spare(limit, pattern):
+        pattern[length] = min(unplaced.counts[length], room // length)
+        room -= length * pattern[length]
         limit = min(room, length - 1)
-    return row
+    return pattern
 
 
-def _tighten(row: Pattern, stock: _Stock, capacity: int) -> Pattern:
-    """Close a gap that no single document fits, by trading the row's last few documents for more, shorter ones."""
-    gap = capacity - sum(length * count for length, count in row.items())
-    best, kept, room = row, dict(row), gap
-    # The longest document stays: it would only be harder to place later.
-    for taken_back in range(1, min(_MOST_TAKEN_BACK, sum(row.values()) - 1) + 1):
-        if gap <= capacity * _TOLERATED_WASTE:
+def _close_gap(pattern: Pattern, unplaced: _Histogram, capacity: int) -> Pattern:
+    """Fill a gap that no single document fits, by trading the row's shortest few documents for others.
+
+    At a capacity of 12, longest-first gives 6 + 5 and a gap of 1. Taking the 5 back makes room for 3 + 3.
+    """
+    best = pattern
+    best_gap = capacity - sum(length * count for length, count in pattern.items())
+    kept = pattern
+    room = best_gap
+    # The longest document stays: it would only be harder to fit later.
+    max_taken_back = min(_MAX_TAKEN_BACK, sum(pattern.values()) - 1)
+    for taken_back in range(1, max_taken_back + 1):
+        if best_gap <= capacity * _TOLERATED_WASTE:
             break
         shortest = min(kept)
+        kept = _add_documents(kept, shortest, -1)
         room += shortest
-        kept = {length: count for length, count in _changed(kept, shortest, -1).items() if count}
         for count in (taken_back, taken_back + 1):
-            candidate, left = _refill(kept, room, count, stock)
-            if left < gap:
-                best, gap = candidate, left
+            candidate, gap = _fill_evenly(kept, room, count, unplaced)
+            if gap < best_gap:
+                best = candidate
+                best_gap = gap
     return best
 
 
-def _refill(row: Pattern, room: int, count: int, stock: _Stock) -> tuple[Pattern, int]:
-    """Add up to ``count`` documents, each near an even share of the room. Returns the row and the room left."""
+def _fill_evenly(pattern: Pattern, room: int, count: int, unplaced: _Histogram) -> tuple[Pattern, int]:
+    """Add up to ``count`` documents, each near an even share of ``room``. Return the new pattern and the room left."""
     for remaining in range(count, 0, -1):
-        if length := stock.longest(room // remaining, row):
-            row, room = _changed(row, length, 1), room - length
-    return row, room
+        if length := unplaced.longest_spare(room // remaining, pattern):
+            pattern = _add_documents(pattern, length, 1)
+            room -= length
+    return pattern, room
 
 
-def _changed(row: Pattern, length: int, change: int) -> Pattern:
-    return {**row, length: row.get(length, 0) + change}
+def _add_documents(pattern: Pattern, length: int, count: int) -> Pattern:
+    """Return a copy of ``pattern`` with ``count`` more documents of ``length``. A negative count removes some."""
+    changed = {**pattern, length: pattern.get(length, 0) + count}
+    if not changed[length]:
+        del changed[length]
+    return changed
