@@ -13,8 +13,11 @@ from ._batching.bins import fill_rows
 from ._batching.pieces import Pieces, cut_sample, plan_pieces
 from ._core.arrays import ceil_div
 from ._core.checks import check_bool, check_int
+from ._core.old_pickles import moved_names
 
 __all__ = ["PackedBatchSampler", "pack_documents"]
+
+__getattr__ = moved_names(__name__)
 
 _MAX_REPLICAS = 2**20
 
@@ -173,6 +176,15 @@ class PackedBatchSampler(paddle.io.DistributedBatchSampler):
         rows_by_step = np.resize(rows, (self._steps, self.nranks))
         own_rows = rows_by_step[self._first_step :, self.local_rank]
         return (order[self._bounds[row] : self._bounds[row + 1]].tolist() for row in own_rows)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the attributes as plain data, so that a pickle names no private class."""
+        return vars(self) | {"_pieces": vars(self._pieces)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["_pieces"], dict):  # Version 0.1.0 stored the object itself.
+            self._pieces = Pieces(**state["_pieces"])
 
 
 class _CutDataset(paddle.io.Dataset):

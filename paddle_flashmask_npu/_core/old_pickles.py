@@ -15,6 +15,7 @@ _PACKAGE = "paddle_flashmask_npu"
 
 MOVED = {
     "masks.value:from_runs": "masks.flashmask:from_runs",
+    "packing:_Pieces": "_batching.pieces:Pieces",
     "parallel.planning.schedules:Hop": "parallel.planning.steps:Transfer",
     "parallel.planning.spans:Keys": "parallel.planning.token_ranges:KeySet",
     "parallel.planning.spans:Spans": "parallel.planning.token_ranges:TokenRanges",

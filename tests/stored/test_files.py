@@ -85,7 +85,7 @@ def test_a_released_pickle_survives_being_stored_again(stem):
     [
         "mask",
         "plan",
-        pytest.param("sampler", marks=pytest.mark.xfail(strict=True, reason="a sampler stores its private pieces")),
+        "sampler",
         "collator",
     ],
 )
