@@ -184,6 +184,7 @@ WEIGHTED = {"input_ids": IDS, "weights": [0.5] * 5, "text": "hello", "id": 3, "d
         [WEIGHTED, WEIGHTED],
         {name: [value, value] for name, value in WEIGHTED.items()},
         [fm.PackedBatchSampler([5], 3, too_long="split").cut([WEIGHTED])[1]],
+        [fm.PackedBatchSampler([5], 3, too_long="split").cut([WEIGHTED | {"weights": np.ones((1, 5))}])[1]],
         [{"prompt_ids": [1], "answer_ids": [[2, 3, 4], [5]], "weights": [[1, 1, 1], [1]], "score": 0.5}],
     ],
 )

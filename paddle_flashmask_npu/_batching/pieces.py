@@ -87,9 +87,7 @@ def cut_sample(sample: object, length: int, start: int, stop: int) -> dict[str, 
     if not isinstance(sample, Mapping):
         return fields["input_ids"][start:stop]
 
-    piece = {
-        name: value[start:stop] if nested_shape(value)[:1] == (length,) else value for name, value in fields.items()
-    }
+    piece = {name: _cut_field(value, length, start, stop) for name, value in fields.items()}
     if "position_ids" in fields:
         positions = require_shape("position_ids", integer_array("position_ids", fields["position_ids"]), (length,))
         piece["position_ids"] = _restart_positions(positions[start:stop])
@@ -102,6 +100,16 @@ def cut_sample(sample: object, length: int, start: int, stop: int) -> dict[str, 
     if has_labels and stop < length and any(not fields[name][stop] for name in TOKEN_MASKS if name in fields):
         piece[IGNORE_LAST_LABEL] = True
     return piece
+
+
+def _cut_field(value: Any, length: int, start: int, stop: int) -> object:
+    """Return tokens ``start`` to ``stop`` of a ``[length, ...]`` or ``[1, length, ...]`` field, and any other whole."""
+    shape = nested_shape(value)
+    if shape[:1] == (length,):
+        return value[start:stop]
+    if shape[:2] == (1, length):
+        return [value[0][start:stop]]
+    return value
 
 
 def _restart_positions(positions: np.ndarray) -> np.ndarray:
