@@ -182,7 +182,7 @@ class PackedBatchSampler(paddle.io.DistributedBatchSampler):
         return vars(self) | {"_pieces": vars(self._pieces)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         if isinstance(state["_pieces"], dict):  # Version 0.1.0 stored the object itself.
             self._pieces = Pieces(**state["_pieces"])
 

@@ -1,5 +1,7 @@
 """A field that changes a sample's meaning is honoured in samples, padded batches, answers and cut pieces."""
 
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -229,3 +231,9 @@ def test_answers_that_share_a_prompt_are_not_cut():
     pieces = fm.PackedBatchSampler([5], 3, too_long="split").cut([{"input_ids": IDS, ENDS: [5, 5, 4, 4, 5]}])
     with pytest.raises(ValueError, match="can't be cut"):
         pieces[0]
+
+
+def test_collating_and_cutting_import_no_paddle():
+    imports = "import sys, paddle_flashmask_npu as fm; from paddle_flashmask_npu._batching import bins, pieces"
+    code = f"{imports}; fm.FlashMaskCollator()([[1, 2]]); sys.exit('paddle' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -26,7 +26,7 @@ class Documents:
     @property
     def lengths(self) -> np.ndarray:
         """The number of tokens in each document, as ``[documents]``."""
-        return np.diff(self.bounds)
+        return self.bounds[1:] - self.bounds[:-1]
 
     @property
     def max_length(self) -> int:
@@ -154,7 +154,7 @@ def next_token_labels(labels: np.ndarray, last_tokens: np.ndarray) -> np.ndarray
 
     Labels 1 2 3 4 5 with the last tokens 2 and 4 give 2 3 -100 5 -100.
     """
-    shifted = np.roll(labels, -1)
+    shifted = np.concatenate([labels[1:], labels[:1]])  # On a short sample, np.roll takes several times as long.
     shifted[last_tokens] = IGNORED_LABEL
     return shifted
 
