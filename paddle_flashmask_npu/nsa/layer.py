@@ -11,7 +11,7 @@ from paddle import Tensor, nn
 from .. import backends
 from .._core.checks import MAX_HEAD_DIM, MAX_TOKENS, check_bool, check_float, check_int
 from .._core.paddle_compat import autocast_dtype
-from .._core.tensors import FLOAT_DTYPES, without_autocast
+from .._core.tensors import FLOAT_DTYPES, masked_fill, on_device, without_autocast
 from ..attention import flashmask_attention, varlen_attention
 from ..backends.nsa_contract import Selection, key_ranges
 from ..masks.varlen import checked_cu_seqlens
@@ -110,6 +110,7 @@ class NativeSparseAttention(nn.Layer):
     @without_autocast
     def _attend(self, hidden_states: Tensor, layout: Layout, dtype: Any) -> tuple[Tensor, Tensor]:
         x = hidden_states.astype("float32").reshape([-1, self.hidden_size])
+        x = _zero_past_documents(x, layout)
         query = project(self.q_proj, x, dtype).reshape([-1, self.num_heads, self.head_dim])
         query = rotate(query, layout.positions, self._theta)
         keys, values = (_by_branch(project(each, x, dtype), self.num_kv_heads) for each in (self.k_proj, self.v_proj))
@@ -120,7 +121,8 @@ class NativeSparseAttention(nn.Layer):
         sliding = self._sliding(query, keys[2], values[2], layout, dtype)
         branches = zip(gates, (compressed, selected, sliding), strict=True)
         joined = paddle.add_n([gate * out.astype("float32") for gate, out in branches])
-        return project(self.o_proj, joined.flatten(1), dtype).reshape(hidden_states.shape).astype(dtype), blocks
+        out = _zero_past_documents(project(self.o_proj, joined.flatten(1), dtype), layout)
+        return out.reshape(hidden_states.shape).astype(dtype), blocks
 
     def _compressed(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, dtype: Any
@@ -130,8 +132,8 @@ class NativeSparseAttention(nn.Layer):
         # Rotating first would mix many angles in one summary. It takes the position of its last token.
         key = rotate(self.k_compressor(key, members, stride, dtype), layout.positions[members[:, -1]], self._theta)
         q, k, v = _batched(dtype, query, key, self.v_compressor(value, members, stride, dtype))
-        out, lse = flashmask_attention(q, k, v, layout.summary_mask, return_softmax_lse=True, backend=self._backend)
-        return out.squeeze(0), choose_blocks(q.detach()[0], k.detach()[0], lse[0], layout, self.head_dim**-0.5)
+        out = flashmask_attention(q, k, v, layout.summary_mask, backend=self._backend)
+        return out.squeeze(0), choose_blocks(q.detach()[0], k.detach()[0], layout, self.head_dim**-0.5)
 
     def _selected(
         self, query: Tensor, key: Tensor, value: Tensor, blocks: Tensor, layout: Layout, dtype: Any
@@ -162,6 +164,13 @@ class NativeSparseAttention(nn.Layer):
             )
         if not states.place._equals(place):
             raise ValueError(f"hidden_states must be on the layer's device, {place}, got {states.place}")
+
+
+def _zero_past_documents(states: Tensor, layout: Layout) -> Tensor:
+    """Zero the rows of ``[tokens, n]`` that lie past the last document, and their gradients, even if they are NaN."""
+    if layout.bounds[-1] == states.shape[0]:
+        return states
+    return masked_fill(states, on_device(layout.positions[:, None] < 0, states.place), 0)
 
 
 def _by_branch(projected: Tensor, heads: int) -> list[Tensor]:

@@ -36,7 +36,7 @@ BOUNDS = [0, 45, 48, 48, 49, 82]
 
 @pytest.fixture(autouse=True)
 def several_steps_of_choice(monkeypatch):
-    monkeypatch.setattr(choice, "STEP_CELLS", 1000)
+    monkeypatch.setattr(choice, "MAX_STEP_WEIGHTS", 1000)
 
 
 def make_layer(backend=None, dtype="float32", **changes):
@@ -137,6 +137,68 @@ def test_a_later_token_or_another_document_changes_nothing(backend, replacement,
             np.testing.assert_array_equal(new.numpy()[kept], old[kept])
 
 
+def check_prefixes(layer, x, lengths):
+    """The first tokens of a document, alone, give the blocks and the output that they have in the whole of it."""
+    with paddle.no_grad():
+        whole_out, whole_lists = layer(x, return_topk_indices=True)
+        for length in lengths:
+            out, lists = layer(x[:length], return_topk_indices=True)
+            np.testing.assert_array_equal(lists.numpy(), whole_lists.numpy()[:length])
+            assert_close(to_numpy(out), to_numpy(whole_out)[:length], str(x.dtype).removeprefix("paddle."))
+
+
+@pytest.mark.parametrize("std", [1, 10, 100])
+@pytest.mark.parametrize("num_heads", [2, 16])
+def test_the_length_of_what_follows_changes_nothing(backend, std, num_heads, monkeypatch):
+    """Large inputs give each head a weight of 1 on one block and 0 on the others, so that most importances tie."""
+    monkeypatch.setattr(choice, "MAX_STEP_WEIGHTS", 2**15)
+    layer = make_layer(backend, num_heads=num_heads, block_count=6)
+    check_prefixes(layer, states(160) * std, [26, 67, 121])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_length_of_what_follows_changes_nothing_at_the_papers_sizes(device, dtype, monkeypatch):
+    monkeypatch.setattr(choice, "MAX_STEP_WEIGHTS", 2**21)
+    whole, first = (6000, 2500) if device == "cpu" else (1200, 1100)
+    paddle.seed(0)
+    x = (states(whole) * 10).astype(dtype)
+    check_prefixes(fm.NativeSparseAttention(HIDDEN, 2), x, [first])
+
+
+def test_of_equally_important_blocks_the_nearest_are_chosen():
+    """With no queries, each compressed key has the same weight, and each block has one such key."""
+    layer = make_layer(compress_stride=4)
+    layer.q_proj.weight.set_value(np.zeros(layer.q_proj.weight.shape, np.float32))
+    lists = np.sort(layer(states(200), return_topk_indices=True)[1].numpy())
+    own = np.arange(16, 200)[:, None, None] // 4
+    np.testing.assert_array_equal(lists[16:], np.broadcast_to(own * [0, 1, 1, 1] - [0, 2, 1, 0], (184, 2, 4)))
+
+
+def test_a_document_of_nans_still_lists_distinct_visible_blocks():
+    lists = np.sort(make_layer()(states(60) * np.nan, return_topk_indices=True)[1].numpy())[16:]
+    assert (np.diff(lists) > 0).all() and (lists[..., 0] == 0).all()
+    assert (lists[..., -1] == np.arange(16, 60)[:, None] // 4).all()
+
+
+@pytest.mark.parametrize("extreme", [np.nan, np.inf])
+@pytest.mark.parametrize("bounds", [[0, 27, 30], [0, 3], [0]], ids=str)
+def test_tokens_past_the_last_document_give_zero_and_reach_no_gradient(backend, extreme, bounds):
+    def results(filler):
+        layer = make_layer(backend)
+        in_document = np.arange(34)[:, None] < bounds[-1]
+        x, grad_out = (np.where(in_document, states(34, seed=seed).numpy(), np.float32(filler)) for seed in (1, 2))
+        x = paddle.to_tensor(x, stop_gradient=False)
+        out = layer(x, bounds)
+        out.backward(paddle.to_tensor(grad_out))
+        return [tensor.numpy() for tensor in (out, x.grad, *(parameter.grad for parameter in layer.parameters()))]
+
+    actual = results(extreme)
+    assert not actual[0][bounds[-1] :].any() and not actual[1][bounds[-1] :].any()
+    assert all(np.isfinite(result).all() for result in actual)
+    np.testing.assert_equal(actual, results(0))
+
+
 def test_no_gradient_reaches_a_later_token_or_another_document(backend):
     x = states(84)
     make_layer(backend)(x, BOUNDS)[70].sum().backward()
@@ -163,11 +225,11 @@ def test_each_row_of_a_batch_is_a_document():
 def test_choosing_holds_a_bounded_number_of_weights(monkeypatch):
     sizes, group_weights = [], choice._group_weights
 
-    def watched(query, keys, lse):
-        sizes.append(lse.size * keys.shape[1])
-        return group_weights(query, keys, lse)
+    def watched(query, key, is_future_key):
+        sizes.append(query.shape[1] * is_future_key.size)
+        return group_weights(query, key, is_future_key)
 
-    monkeypatch.setattr(choice, "STEP_CELLS", 20_000)
+    monkeypatch.setattr(choice, "MAX_STEP_WEIGHTS", 20_000)
     monkeypatch.setattr(choice, "_group_weights", watched)
     make_layer()(states(300))
     assert max(sizes) <= 20_000 < sum(sizes) / 4

@@ -135,6 +135,28 @@ def test_hidden_keys_have_no_effect(backend, extreme):
     np.testing.assert_equal(case.run(**options), before)
 
 
+@pytest.mark.parametrize("extreme", [np.inf, np.nan])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("empty_rows", [[], [3]], ids=str)
+def test_a_row_that_sees_nothing_gives_zero_whatever_it_holds(backend, extreme, dtype, empty_rows):
+    """Rows 32 and 33 lie past the last sequence. Without empty lists, Ascend's operator takes the bfloat16 call."""
+    case = random_case([(32, 32)], 16, 2, dtype=dtype, unused=0, tails=(2, 2))
+    case.lists[empty_rows] = -1
+    before = case.run(backend=backend)
+
+    def spoiled(tensor, rows):
+        values = to_numpy(tensor).astype(np.float32)
+        values[rows] = extreme
+        return paddle.to_tensor(values, stop_gradient=False).astype(dtype)
+
+    blind_rows = [*empty_rows, 32, 33]
+    case.inputs = [spoiled(x, rows) for x, rows in zip(case.inputs, [blind_rows, [32, 33], [32, 33]], strict=True)]
+    case.grad_out = spoiled(case.grad_out, blind_rows).detach()
+    after = case.run(backend=backend)
+    assert not after["out"][blind_rows].any() and not after["query"][blind_rows].any()
+    np.testing.assert_equal(after, before)
+
+
 @pytest.mark.parametrize(("lengths", "count"), [([(3, 0)], 2), ([(0, 3)], 2), ([(0, 0)], 2), ([(3, 3)], 0)])
 def test_empty_axes(backend, lengths, count):
     case = random_case(lengths, 2, count)

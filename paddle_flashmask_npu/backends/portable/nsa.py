@@ -33,8 +33,8 @@ def forward(query: Tensor, key: Tensor, value: Tensor, selection: Selection) -> 
     for rows in steps.rows:
         q = _piece(query, rows, key) * selection.scale
         highest, total, out = (full([*q.shape[:3], 1], start, paddle.float32, q.place) for start in (LOWEST, 0, 0))
-        for index, hiding in steps.listed_keys(rows):
-            logits = paddle.matmul(q, _take(keys, index), transpose_y=True) + hiding
+        for index, visible in steps.listed_keys(rows):
+            logits = _where(visible, paddle.matmul(q, _take(keys, index), transpose_y=True), float("-inf"))
             previous, highest = highest, paddle.maximum(highest, logits.max(axis=-1, keepdim=True))
             weights, fade = softmax_weight(logits - highest), softmax_weight(previous - highest)
             total = total * fade + weights.sum(axis=-1, keepdim=True)
@@ -57,10 +57,11 @@ def backward(
         q, d_out = _piece(query, rows, key) * selection.scale, _piece(grad_out, rows, key)
         expected, row_lse = (d_out * _piece(out, rows, key)).sum(axis=-1, keepdim=True), _piece(lse, rows, key)
         grad_q = full(q.shape, 0, paddle.float32, q.place)
-        for index, hiding in steps.listed_keys(rows):
+        for index, visible in steps.listed_keys(rows):
             k = _take(keys, index)
-            weights = softmax_weight(paddle.matmul(q, k, transpose_y=True) + hiding - row_lse)
+            weights = softmax_weight(paddle.matmul(q, k, transpose_y=True) - row_lse)
             d_logits = weights * (paddle.matmul(d_out, _take(values, index), transpose_y=True) - expected)
+            d_logits = _where(visible, d_logits, 0)
             grad_q = grad_q + paddle.matmul(d_logits, k)
             grad_keys = _add(grad_keys, index, paddle.matmul(d_logits, q, transpose_x=True))
             grad_values = _add(grad_values, index, paddle.matmul(weights, d_out, transpose_x=True))
@@ -95,7 +96,7 @@ class _Steps:
         self._zero_row = table([keys * kv_heads])
 
     def listed_keys(self, rows: slice) -> Iterator[tuple[Tensor, Tensor]]:
-        """Rows of a `_table`, int64 ``[rows, kv heads, n]``, and ``-inf`` or 0 to add to their scores.
+        """Rows of a `_table`, int64 ``[rows, kv heads, n]``, and whether each is visible.
 
         A hidden key is replaced by the row of zeros, so that not even a NaN in it has any effect.
         """
@@ -106,7 +107,11 @@ class _Steps:
                 keys = starts + self._offsets[offsets]
                 visible = (keys >= self._first_key[rows]) & (keys < self._key_limit[rows])
                 index = paddle.where(visible, keys * self._kv_heads + self._heads, self._zero_row.expand(keys.shape))
-                yield index.flatten(2), paddle.log(visible.astype("float32")).flatten(2).unsqueeze(2)
+                yield index.flatten(2), visible.flatten(2).unsqueeze(2)
+
+
+def _where(condition: Tensor, values: Tensor, number: float) -> Tensor:
+    return paddle.where(condition.expand(values.shape), values, full(values.shape, number, values.dtype, values.place))
 
 
 def _table(tokens: Tensor) -> Tensor:
