@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
 def _demo_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", nargs="?", type=Path, help="a text, JSONL or JSON file (default: the standard library's docstrings)")
-    add("--encoding", help="the file's encoding, such as gbk (default: UTF-8, UTF-16 or UTF-32)")
+    add("--encoding", help="the file's encoding, such as gbk (default: UTF-8, or UTF-16 with a byte-order mark)")
     add("--field", dest="fields", action="append", metavar="NAME", help="the JSON field with the text; repeat to join")
     add("--paragraphs", action="store_true", help="in a text file, a document ends at a blank line, not at every line")
     add("--seconds", type=_between(0, 86400), default=45, help="how long to train (default: %(default)s)")

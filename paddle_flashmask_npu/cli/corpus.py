@@ -66,10 +66,11 @@ def _encoding_error(path: Path, before: str, cause: str) -> ValueError:
 
 
 def _json_documents(path: Path, text: str, fields: Sequence[str]) -> tuple[list[str], Sequence[str]]:
+    records = _records(path, text)
+    fields = fields or _default_fields(records)
     documents = []
-    for place, record in _records(path, text):
+    for place, record in records:
         if isinstance(record, dict):
-            fields = fields or [_text_field(place, record)]
             if missing := [name for name in fields if name not in record]:
                 raise ValueError(f"{place}: no field {missing[0]!r}, only {list(record)}. Choose one with --field")
             documents.append("\n".join(_text(f"{place}, field {name!r}", record[name]) for name in fields))
@@ -104,13 +105,20 @@ def _values(path: Path, text: str, end: int, stop: int) -> Iterator[tuple[str, A
         yield f"{path}, line {line}", value
 
 
-def _text_field(place: str, record: dict[str, Any]) -> str:
-    candidates = (
-        ["text"] if "text" in record else [name for name in record if isinstance(record[name], str | list | None)]
-    )
+def _default_fields(records: list[tuple[str, Any]]) -> list[str]:
+    """Return ``["text"]`` if any object has that field, or else the one field in the file that could hold text."""
+    objects = [(place, record) for place, record in records if isinstance(record, dict)]
+    if not objects:
+        return []
+    names = list(dict.fromkeys(name for _, record in objects for name in record))
+    if "text" in names:
+        return ["text"]
+    candidates = {
+        name for _, record in objects for name, value in record.items() if isinstance(value, str | list | None)
+    }
     if len(candidates) != 1:
-        raise ValueError(f"{place}: no field 'text', only {list(record)}. Choose one or more with --field")
-    return candidates[0]
+        raise ValueError(f"{objects[0][0]}: no field 'text', only {names!r:.200}. Choose one or more with --field")
+    return list(candidates)
 
 
 def _text(place: str, value: Any) -> str:

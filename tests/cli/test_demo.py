@@ -52,6 +52,10 @@ def test_a_field_that_the_demo_picks_is_named(flashmask, tmp_path, monkeypatch):
     assert status == 0 and "Read 4 documents from the field 'body' of" in out
 
 
+def test_the_help_promises_only_the_encodings_that_need_no_flag(flashmask):
+    assert re.findall(r"UTF-\s*(\d+)", flashmask("demo", "--help")[1]) == ["8", "16"]
+
+
 def test_bad_files(flashmask, tmp_path):
     (tmp_path / "short.txt").write_text("one\ntwo\n")
     for name, message in [("short.txt", "found 2"), ("absent.txt", "No such file"), (".", "directory")]:
