@@ -133,7 +133,7 @@ class NativeSparseAttention(nn.Layer):
         key = rotate(self.k_compressor(key, members, stride, dtype), layout.positions[members[:, -1]], self._theta)
         q, k, v = _batched(dtype, query, key, self.v_compressor(value, members, stride, dtype))
         out = flashmask_attention(q, k, v, layout.summary_mask, backend=self._backend)
-        return out.squeeze(0), choose_blocks(q.detach()[0], k.detach()[0], layout, self.head_dim**-0.5)
+        return paddle.squeeze(out, 0), choose_blocks(q.detach()[0], k.detach()[0], layout, self.head_dim**-0.5)
 
     def _selected(
         self, query: Tensor, key: Tensor, value: Tensor, blocks: Tensor, layout: Layout, dtype: Any
