@@ -1,6 +1,7 @@
 """Imports point one way, and importing the package has no side effects."""
 
 import ast
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -57,3 +58,15 @@ def test_masks_and_plans_need_no_paddle():
 def test_no_public_name_loads_an_optional_dependency():
     code = "from paddle_flashmask_npu import *; import paddle_flashmask_npu.integrations"
     assert loaded_after(code, {"paddle", "matplotlib", "paddlenlp", "paddleformers", "triton", "torch"}) == ["paddle"]
+
+
+PRIVATE_PADDLE = re.compile(
+    r"paddle\.(base|_\w+|framework\.(_|core))\b|from paddle\S* import .*\b_\w|collective\._|\b_hcg\b"
+    r"|\._(equals|copy_to|share_\w+|is_shared_\w+|register_\w+)\("
+)
+
+
+def test_private_paddle_calls_live_in_one_file():
+    sources = (ROOT / PACKAGE).rglob("*.py")
+    users = [path.name for path in sources if PRIVATE_PADDLE.search(path.read_text(encoding="utf-8"))]
+    assert users == ["paddle_compat.py"]

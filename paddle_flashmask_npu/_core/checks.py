@@ -1,4 +1,7 @@
-"""Checks of arguments that live on the host. NumPy only."""
+"""Checks of arguments that live on the host. NumPy only.
+
+Each takes the argument's ``name``, for its error message, and returns the value in a standard form.
+"""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -10,11 +13,12 @@ MAX_TOKENS = 2**24
 MAX_ROWS = 2**31 - 1
 MAX_HEAD_DIM = 1024
 MAX_DENSE_CELLS = 2**30
+FLOAT32_MAX = 3.4e38
 _REAL_TYPES = (float, int, np.integer, np.floating)
 
 
 def host_array(name: str, value: Any) -> NDArray[Any]:
-    """A tensor, array or nested list of numbers as a NumPy array, which may share its memory."""
+    """Return a tensor, an array or nested lists of numbers as a NumPy array, which may share its memory."""
     if not isinstance(value, np.ndarray) and str(getattr(value, "dtype", "")).lower().endswith("bfloat16"):
         value = value.astype("float32")  # Paddle would hand over the bits, as uint16.
     try:
@@ -27,7 +31,7 @@ def host_array(name: str, value: Any) -> NDArray[Any]:
 
 
 def integer_array(name: str, value: Any) -> NDArray[Any]:
-    """As `host_array`, for integers. The result is int32 or int64."""
+    """Return a tensor, an array or nested lists of integers as an int32 or int64 array."""
     array = host_array(name, value)
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"{name} must hold integers (int32 or int64), got {getattr(value, 'dtype', array.dtype)}")
@@ -39,7 +43,7 @@ def integer_array(name: str, value: Any) -> NDArray[Any]:
 def integer_list(
     name: str, value: Any, *, minimum: int = 0, maximum: int = MAX_TOKENS, longest: int = MAX_ROWS
 ) -> NDArray[np.int64]:
-    """One axis of integers within the given bounds, as int64."""
+    """Return a flat list of at most ``longest`` integers within the given bounds, as a new int64 array."""
     array = integer_array(name, value)
     if array.ndim != 1:
         raise ValueError(f"{name} must be a flat list of integers, got shape {list(array.shape)}")
@@ -52,7 +56,7 @@ def integer_list(
 
 
 def check_int(name: str, value: Any, *, minimum: float = 0, maximum: int | None = None) -> int:
-    """A whole number within the given bounds."""
+    """Return one integer within the given bounds, as a Python int. A bool is not taken for one."""
     if isinstance(value, (bool, np.bool_)) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {_describe(value)}")
     if not isinstance(value, int):
@@ -67,16 +71,18 @@ def check_int(name: str, value: Any, *, minimum: float = 0, maximum: int | None 
 
 
 def check_float(name: str, value: Any) -> float:
-    """A number that is finite in float32."""
+    """Return a number that is finite in float32, as a Python float."""
     if isinstance(value, bool) or not isinstance(value, _REAL_TYPES):
         raise TypeError(f"{name} must be a number, got {_describe(value)}")
     # NumPy would compare in the scalar's own dtype, and in float16 the limit is inf.
-    if not -3.4e38 <= (value.item() if isinstance(value, np.generic) else value) <= 3.4e38:
+    number = value.item() if isinstance(value, np.generic) else value
+    if not -FLOAT32_MAX <= number <= FLOAT32_MAX:
         raise ValueError(f"{name} must be finite in float32, got {value}")
     return float(value)
 
 
 def check_bool(name: str, value: Any) -> bool:
+    """Return True or False. Other values are refused, since a misplaced argument would count as true."""
     if value is True or value is False:
         return value
     if not isinstance(value, np.bool_):
@@ -85,13 +91,14 @@ def check_bool(name: str, value: Any) -> bool:
 
 
 def check_choice(name: str, value: Any, choices: Collection[str | None]) -> Any:
+    """Return ``value``, which must be one of the ``choices``."""
     if not (value is None or isinstance(value, str)) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r:.60}")
     return value
 
 
 def check_iterable(name: str, value: Any, items: str) -> list[Any]:
-    """The items of any iterable. ``items`` says what they should be."""
+    """Return the items of any iterable as a list. ``items`` says what they should be."""
     if not isinstance(value, Iterable) or getattr(value, "ndim", None) == 0:
         raise TypeError(f"{name} must be a list of {items}, got {_describe(value)}")
     return list(value)

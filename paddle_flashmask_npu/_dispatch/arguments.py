@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from .._core.arrays import ceil_div
-from .._core.checks import MAX_HEAD_DIM, MAX_TOKENS, check_float, host_array
+from .._core.checks import FLOAT32_MAX, MAX_HEAD_DIM, MAX_TOKENS, check_float, host_array
 from .._core.paddle_compat import Place, autocast_dtype, same_place
 from .._core.tensors import FLOAT_DTYPES, cast, on_device, place_of
 from ..masks.tiles import BLOCK
@@ -21,7 +21,6 @@ PACKED: Layout = ("tokens", "heads", "dim")
 
 # A list, not a set: `in` then tries identity first, and hashing a dtype is slow.
 _ALLOWED_DTYPES = [(dtype, dtype, dtype) for dtype in FLOAT_DTYPES]
-_FLOAT32_MAX = 3.4e38
 _SMALLEST_SOFTCAP = 1e-30
 
 
@@ -113,7 +112,7 @@ def checked_slopes(slopes: Any, batch: int, heads: int, place: Place) -> Tensor:
     # Slopes that are already on the accelerator are not read, since that would wait for it.
     if not is_tensor or slopes.place.is_cpu_place() or not same_place(slopes.place, place):
         array = host_array("alibi_slopes", slopes)
-        if not (np.abs(array.astype(np.float64)) < _FLOAT32_MAX).all():
+        if not (np.abs(array.astype(np.float64)) < FLOAT32_MAX).all():
             raise ValueError(f"alibi_slopes must be finite, got {array.tolist()!r:.80}")
         slopes = on_device(array.astype(np.float32), place)
     if list(slopes.shape) not in ([heads], [1, heads], [batch, heads]):

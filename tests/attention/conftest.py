@@ -9,5 +9,5 @@ def backend(request, device, monkeypatch):
     monkeypatch.setattr(tiling, "TILE_SIDES", (96,))
     if request.param == "portable":
         return "portable"
-    # Accelerator backends leave some calls to the portable one; their own tests say which.
+    # Accelerator backends leave some calls to the portable one. A test says which with `may_fall_back`.
     return "cpu" if device == "cpu" else None

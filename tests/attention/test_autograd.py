@@ -11,13 +11,14 @@ from paddle.distributed.fleet.utils import recompute
 
 import paddle_flashmask_npu as fm
 
-from .. import reference
+from .. import fallbacks, reference
 from ..harness import check_attention, normal, random_inputs, to_numpy
 
 CAUSAL = reference.window(20, 20, None, 0)
 
 
 @pytest.mark.parametrize("wanted", [*itertools.combinations(range(5), 1), (0, 2), (1, 3, 4), ()])
+@fallbacks.may_fall_back(fallbacks.BIAS)
 def test_only_some_inputs_need_gradients(wanted, backend):
     rng = np.random.default_rng(0)
     *inputs, bias, sink = tensors = [*random_inputs(rng, 20), normal(rng, (20, 20)), normal(rng, (2,))]
@@ -143,18 +144,14 @@ DIFFERENTIABLE = {
 
 
 @pytest.mark.parametrize("function", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
-def test_a_second_backward_pass_is_right_or_an_error(function):
+def test_a_second_backward_pass_is_an_error(function):
     x = normal(np.random.default_rng(9), (1, 5, 2, 8))
     loss = function(x).sum()
     (first,) = paddle.grad([loss], [x], retain_graph=True)
     loss.backward(retain_graph=True)
     np.testing.assert_array_equal(x.grad.numpy(), first.numpy())
-    try:
+    with pytest.raises(Exception, match="already run through this call"):
         loss.backward()
-    except Exception as error:
-        assert "already run through this call" in str(error)
-    else:
-        np.testing.assert_allclose(x.grad.numpy(), 2 * first.numpy(), rtol=1e-6)
 
 
 @pytest.mark.parametrize("function", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
@@ -179,3 +176,15 @@ def test_a_sinks_gradient_does_not_sum_the_outputs_rounding(seed):
     sink.stop_gradient = False
     inputs = random_inputs(np.random.default_rng(seed), 1024, heads=1, dim=64, dtype="bfloat16")
     check_attention(inputs, mask.to_dense(), mask, sink=sink, backend="portable")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("seed", [1, 2])
+def test_with_a_sink_a_lone_keys_gradient_does_not_sum_the_outputs_rounding(seed, dtype, backend, device, request):
+    if backend is None and device == "npu":
+        reason = "Ascend's operator reads the output in half precision"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+    rng = np.random.default_rng(seed)
+    inputs = random_inputs(rng, 4096, 1, heads=4, kv_heads=1, dim=16, dtype=dtype)
+    sink = paddle.full([4], -6.0)
+    check_attention(inputs, np.ones((4096, 1), bool), sink=sink, backend=backend)

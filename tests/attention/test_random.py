@@ -5,7 +5,7 @@ import pytest
 
 import paddle_flashmask_npu as fm
 
-from .. import reference
+from .. import fallbacks, reference
 from ..harness import DTYPES, INDEX_FORMS, check_attention, normal, random_indices
 
 
@@ -75,6 +75,7 @@ def test_random_masks_and_shapes(seed, backend):
 
 
 @pytest.mark.parametrize("seed", range(100, 148))
+@fallbacks.may_fall_back(fallbacks.BIAS, fallbacks.SOFTCAP)
 def test_random_score_terms(seed, backend, device):
     # Ascend's operator draws its own dropout pattern.
     check_random_case(seed, backend, with_dropout=device != "npu" or backend == "portable")

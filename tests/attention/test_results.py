@@ -10,7 +10,7 @@ import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.backends.merge import merge
 from paddle_flashmask_npu.masks import gallery
 
-from .. import reference
+from .. import fallbacks, reference
 from ..harness import DTYPES, check_attention, normal, random_inputs, to_numpy
 
 
@@ -60,6 +60,7 @@ def test_a_mask_with_no_encoding_still_runs(backend):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (1024, 1024), (3, 257)])
+@fallbacks.may_fall_back(fallbacks.WIDE_HEADS)
 def test_wide_heads(dim, value_dim, dtype, backend):
     inputs = random_inputs(np.random.default_rng(1), 40, 53, dim=dim, value_dim=value_dim, dtype=dtype)
     check_attention(inputs, reference.window(40, 53, None, 0), causal=True, backend=backend)
@@ -85,6 +86,7 @@ def test_empty_axes(batch, queries, keys, backend):
 
 @pytest.mark.parametrize("with_sink", [False, True])
 @pytest.mark.parametrize("shape", [(1,), (2, 1, 150, 1), (2, 1, 1)])
+@fallbacks.may_fall_back(fallbacks.BIAS)
 def test_a_bias_that_is_the_same_for_every_key(shape, with_sink, backend):
     rng = np.random.default_rng(11)
     terms = {"bias": normal(rng, shape)} | ({"sink": normal(rng, (2,))} if with_sink else {})
@@ -101,6 +103,7 @@ def test_a_row_that_sees_nothing_has_its_sink_as_lse(backend):
     assert not any(x.numpy().any() for x in (out, *paddle.grad([out], [*inputs, sink])))
 
 
+@fallbacks.may_fall_back(fallbacks.BIAS)
 def test_a_bias_of_minus_infinity_hides(backend):
     rng = np.random.default_rng(5)
     bias = np.where(rng.random((120, 120)) < 0.5, -np.inf, 0).astype(np.float32)
@@ -110,6 +113,7 @@ def test_a_bias_of_minus_infinity_hides(backend):
 
 
 @pytest.mark.parametrize("softcap", [0.01, 1e4])
+@fallbacks.may_fall_back(fallbacks.SOFTCAP)
 def test_very_small_and_very_large_caps(softcap, backend):
     check_attention(
         random_inputs(np.random.default_rng(6), 50), np.ones((50, 50), bool), softcap=softcap, backend=backend
@@ -119,6 +123,7 @@ def test_very_small_and_very_large_caps(softcap, backend):
 @pytest.mark.parametrize("strange", [1e15, 3e38, math.inf, math.nan])
 @pytest.mark.parametrize("which", range(4), ids=["query", "key", "value", "grad_out"])
 @pytest.mark.parametrize("options", [{}, {"softcap": 5.0, "dropout": 0.2, "fixed_seed_offset": (1, 2)}])
+@fallbacks.may_fall_back(fallbacks.BIAS, fallbacks.SOFTCAP)
 def test_one_document_never_affects_another(strange, which, options, backend):
     if backend is None and strange != 1e15:
         pytest.skip("the accelerators' matrix units turn 0 times inf into NaN")

@@ -4,11 +4,12 @@ import pytest
 
 import paddle_flashmask_npu as fm
 
-from .. import reference
+from .. import fallbacks, reference
 from ..harness import DTYPES, normal, to_numpy
 
 
 @pytest.mark.parametrize("seed", range(18))
+@fallbacks.may_fall_back(fallbacks.SOFTCAP)
 def test_each_sequence_is_attended_alone(seed, backend):
     rng, dtype, count = np.random.default_rng(seed), DTYPES[seed % 3], seed % 5
     lengths = rng.choice([0, 1, 7, 30, 110], (2, count))
