@@ -13,16 +13,17 @@ from einops import rearrange
 from paddle import Tensor
 
 from .._core.arrays import ceil_div
-from .._core.paddle_compat import full
+from .._core.paddle_compat import Place
+from .._core.slices import pad
 from .._core.tensors import keep_where, masked_fill, on_device
-from .layout import BlockSizes, Layout
+from .layout import BlockSizes, DocumentLayout
 
 MAX_STEP_WEIGHTS = 2**21
 """The most attention weights that one step holds, unless a single row has more."""
 
 
 @paddle.no_grad()
-def choose_blocks(query: Tensor, compressed_key: Tensor, layout: Layout, scale: float) -> Tensor:
+def choose_blocks(query: Tensor, compressed_key: Tensor, layout: DocumentLayout, scale: float) -> Tensor:
     """Return the most important key blocks that each row can see, then -1, as int32 ``[tokens, kv heads, count]``.
 
     Args:
@@ -33,7 +34,7 @@ def choose_blocks(query: Tensor, compressed_key: Tensor, layout: Layout, scale: 
     """
     tokens, heads, _ = query.shape
     sizes = layout.sizes
-    every_visible_block = _every_visible_block(layout, compressed_key.shape[1], query)
+    every_visible_block = _every_visible_block(layout, compressed_key.shape[1], query.place)
     # A row that sees at most block_count blocks takes them all, so only the later rows of long documents choose.
     rows_without_choice = sizes.block_size * sizes.block_count
     lengths = np.diff(layout.bounds)
@@ -42,19 +43,20 @@ def choose_blocks(query: Tensor, compressed_key: Tensor, layout: Layout, scale: 
         return every_visible_block
 
     # A step is never longer than the rows before it, so it ends within twice the document's length.
-    tables = _position_tables(2 * int(lengths.max()), sizes, query)
+    tables = _position_tables(2 * int(lengths.max()), sizes, query.place)
     pieces = []
     rows_done = 0
     for document in long_documents:
         start, end = layout.bounds[document : document + 2].tolist()
-        first_key, end_key = layout.summary_bounds[document : document + 2].tolist()
+        first_key, end_key = layout.compressed_bounds[document : document + 2].tolist()
         pieces.append(every_visible_block[rows_done : start + rows_without_choice])
         for positions in _steps(rows_without_choice, end - start, heads, sizes):
             # A document's last step is padded to its full size, so that it rounds as it would in a longer document.
             rows = slice(start + positions.start, min(start + positions.stop, end))
-            step_query = _padded_float32(query[rows], positions.stop - positions.start) * scale
-            num_keys = int(sizes.summaries_within(positions.stop))
-            step_key = _padded_float32(compressed_key[first_key : min(first_key + num_keys, end_key)], num_keys)
+            num_keys = int(sizes.num_compressed(positions.stop))
+            keys = slice(first_key, min(first_key + num_keys, end_key))
+            step_query = pad(query[rows].astype("float32") * scale, 0, positions.stop - positions.start)
+            step_key = pad(compressed_key[keys].astype("float32"), 0, num_keys)
             chosen = _choose_in_step(step_query, step_key, positions, tables, sizes)
             pieces.append(chosen[: rows.stop - rows.start])
         rows_done = end
@@ -63,10 +65,10 @@ def choose_blocks(query: Tensor, compressed_key: Tensor, layout: Layout, scale: 
     return paddle.concat(pieces)
 
 
-def _every_visible_block(layout: Layout, kv_heads: int, like: Tensor) -> Tensor:
+def _every_visible_block(layout: DocumentLayout, kv_heads: int, place: Place) -> Tensor:
     """Return int32 ``[tokens, kv heads, count]``: the blocks 0, 1, 2 and so on up to each row's own, then -1."""
-    own_block = on_device((layout.positions // layout.sizes.block_size).astype(np.int32), like.place)
-    slots = on_device(np.arange(layout.sizes.block_count, dtype=np.int32), like.place)
+    own_block = on_device((layout.positions // layout.sizes.block_size).astype(np.int32), place)
+    slots = on_device(np.arange(layout.sizes.block_count, dtype=np.int32), place)
     is_visible = slots <= own_block.reshape([-1, 1, 1])
     return keep_where(slots.expand(is_visible.shape), is_visible, -1).tile([1, kv_heads, 1])
 
@@ -82,13 +84,13 @@ class _PositionTables(NamedTuple):
     """``[positions, 1]``: how many compressed keys have ended by the position."""
 
 
-def _position_tables(num_positions: int, sizes: BlockSizes, like: Tensor) -> _PositionTables:
+def _position_tables(num_positions: int, sizes: BlockSizes, place: Place) -> _PositionTables:
     # An upload waits for the device. Tables whose length is a power of two are uploaded once for many batches.
     positions = np.arange(1 << (num_positions - 1).bit_length(), dtype=np.int32)[:, None]
     return _PositionTables(
-        counting=on_device(np.arange(2 * len(positions), dtype=np.int32), like.place),
-        own_block=on_device(positions // sizes.block_size, like.place),
-        num_visible_keys=on_device(sizes.summaries_within(positions + 1), like.place),
+        counting=on_device(np.arange(2 * len(positions), dtype=np.int32), place),
+        own_block=on_device(positions // sizes.block_size, place),
+        num_visible_keys=on_device(sizes.num_compressed(positions + 1), place),
     )
 
 
@@ -100,22 +102,13 @@ def _steps(start: int, length: int, heads: int, sizes: BlockSizes) -> Iterator[s
 
     def rows_that_fit(end: int) -> int:
         """Return how many rows fit in a step if each has a weight for every compressed key before ``end``."""
-        return MAX_STEP_WEIGHTS // (heads * int(sizes.summaries_within(end)))
+        return MAX_STEP_WEIGHTS // (heads * int(sizes.num_compressed(end)))
 
     while start < length:
         most_rows = min(start, rows_that_fit(start))
         rows = max(1, min(most_rows, rows_that_fit(start + most_rows)))
         yield slice(start, start + rows)
         start += rows
-
-
-def _padded_float32(tokens: Tensor, count: int) -> Tensor:
-    """Return ``[tokens, heads, dim]`` in float32, with tokens of zeros appended to make ``count`` of them."""
-    tokens = tokens.astype("float32")
-    missing = count - tokens.shape[0]
-    if not missing:
-        return tokens
-    return paddle.concat([tokens, full([missing, *tokens.shape[1:]], 0, paddle.float32, tokens.place)])
 
 
 def _choose_in_step(query: Tensor, key: Tensor, positions: slice, tables: _PositionTables, sizes: BlockSizes) -> Tensor:
@@ -166,15 +159,12 @@ def _block_importance(weights: Tensor, num_blocks: int, sizes: BlockSizes) -> Te
         strides   a  a+b  b+c  c
         blocks    2a+b    b+2c
     """
-    kv_heads, rows, num_keys = weights.shape
+    kv_heads, rows, _ = weights.shape
     strides_per_key = sizes.compress_size // sizes.compress_stride
     num_strides = num_blocks * sizes.block_size // sizes.compress_stride
 
-    # One spare zero on each side keeps both paddings from being empty.
-    zeros_before = full([kv_heads, rows, strides_per_key], 0, paddle.float32, weights.place)
-    zeros_after = full([kv_heads, rows, num_strides - num_keys + 1], 0, paddle.float32, weights.place)
-    padded = paddle.concat([zeros_before, weights, zeros_after], axis=2)
-    shifted = [padded[:, :, shift : shift + num_strides] for shift in range(1, strides_per_key + 1)]
+    padded = pad(weights, 2, num_strides + strides_per_key - 1, before=strides_per_key - 1)
+    shifted = [padded[:, :, shift : shift + num_strides] for shift in range(strides_per_key)]
     stride_importance = paddle.add_n(shifted)
     return stride_importance.reshape([kv_heads, rows, num_blocks, -1]).sum(axis=-1)
 

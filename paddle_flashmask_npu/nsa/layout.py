@@ -1,4 +1,7 @@
-"""All that the NSA layer derives from its sizes and the documents' lengths. NumPy only, and shared between layers."""
+"""What the NSA layer derives from the documents' lengths. It needs only NumPy, and layers share it through a cache.
+
+A *compressed token* is the key and the value that stand for ``compress_size`` consecutive tokens of one document.
+"""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,7 +14,7 @@ from ..masks import FlashMask
 
 
 class BlockSizes(NamedTuple):
-    """The arguments of `NativeSparseAttention` that have these names."""
+    """These are the arguments of `NativeSparseAttention` with the same names."""
 
     compress_size: int
     compress_stride: int
@@ -20,59 +23,87 @@ class BlockSizes(NamedTuple):
     initial_blocks: int
     local_blocks: int
 
-    def summaries_within(self, length: Any) -> Any:
-        """How many whole runs of ``compress_size`` tokens lie in the first ``length`` tokens of a document."""
+    def num_compressed(self, length: Any) -> Any:
+        """Return how many compressed tokens end within a document's first ``length`` tokens, for an int or an array."""
         return np.maximum((length - self.compress_size) // self.compress_stride + 1, 0)
 
 
 def checked_sizes(given: BlockSizes) -> BlockSizes:
-    sizes = BlockSizes._make(
-        check_int(name, size, minimum=0 if name.endswith("_blocks") else 1, maximum=MAX_TOKENS)
+    """Return the sizes as Python integers, or raise if they don't fit together."""
+    checked = {
+        name: check_int(name, size, minimum=0 if name in ("initial_blocks", "local_blocks") else 1, maximum=MAX_TOKENS)
         for name, size in given._asdict().items()
-    )
-    size, stride, block_size, count, initial, local = sizes
-    if size % stride or block_size % stride or size > block_size:
+    }
+    sizes = BlockSizes(**checked)
+    stride = sizes.compress_stride
+    if sizes.compress_size % stride or sizes.block_size % stride or sizes.compress_size > sizes.block_size:
         raise ValueError(
             "compress_stride must divide compress_size and block_size, and compress_size must be at most block_size, "
-            f"as 16, 32 and 64 do; got {stride}, {size} and {block_size}"
+            f"as 16, 32 and 64 do; got {stride}, {sizes.compress_size} and {sizes.block_size}"
         )
-    if initial + local > count:
+    if sizes.initial_blocks + sizes.local_blocks > sizes.block_count:
         raise ValueError(
-            f"block_count includes initial_blocks and local_blocks, so it must be at least {initial} + {local}, "
-            f"got {count}"
+            "block_count includes initial_blocks and local_blocks, so it must be at least "
+            f"{sizes.initial_blocks} + {sizes.local_blocks}, got {sizes.block_count}"
         )
     return sizes
 
 
-class Layout(NamedTuple):
-    """A summary is the compressed key and value of ``compress_size`` tokens of one document."""
+class DocumentLayout(NamedTuple):
+    """A layout says where the documents and their compressed tokens lie in a packed batch.
+
+    Documents of 4 and 2 tokens in a batch of 7, with ``compress_size=2`` and ``compress_stride=1``, give::
+
+        bounds              0 4 6
+        positions           0 1 2 3 0 1 -1
+        compressed_bounds   0 3 4
+        compressed_sources  [0 1] [1 2] [2 3] [4 5]
+    """
 
     sizes: BlockSizes
     bounds: Ints
-    """``[documents + 1]``: cumulative lengths."""
+    """``[documents + 1]``: the cumulative lengths."""
     positions: Ints
-    """``[tokens]``: each token's place in its document, and -1 past the last document."""
-    summary_bounds: Ints
-    """``[documents + 1]``: cumulative counts of summaries."""
-    summary_tokens: Ints
-    """``[summaries, compress_size]``: the tokens of each."""
-    summary_mask: FlashMask
-    """A summary is visible from its last token to the end of its document."""
+    """``[tokens]``: each token's position in its document, and -1 past the last document."""
+    compressed_bounds: Ints
+    """``[documents + 1]``: the cumulative counts of compressed tokens."""
+    compressed_sources: Ints
+    """``[compressed, compress_size]``: the tokens that each compressed token stands for."""
+    compressed_mask: FlashMask
+    """The rows from a compressed token's last source to the end of its document see it."""
 
 
-def layout_of(bounds: Ints, tokens: int, sizes: BlockSizes) -> Layout:
-    return _layout(bounds.astype(np.int64).tobytes(), tokens, sizes)
+def document_layout(bounds: Ints, tokens: int, sizes: BlockSizes) -> DocumentLayout:
+    """Return the layout of a batch of ``tokens`` tokens, whose documents have the cumulative lengths ``bounds``."""
+    return _cached_layout(bounds.astype(np.int64).tobytes(), tokens, sizes)
 
 
 @lru_cache(8)
-def _layout(contents: bytes, tokens: int, sizes: BlockSizes) -> Layout:
-    bounds = np.frombuffer(contents, np.int64)
-    positions = np.append(concat_ranges(0, np.diff(bounds)), np.full(tokens - bounds[-1], -1))
-    counts = sizes.summaries_within(np.diff(bounds))
-    starts = bounds[:-1].repeat(counts) + concat_ranges(0, counts) * sizes.compress_stride
-    members, ends = starts[:, None] + np.arange(sizes.compress_size), bounds[1:].repeat(counts)
-    if not counts.any():
-        # One summary that no row sees gives the compressors zero gradients, where none would stall data parallelism.
-        members, ends = np.zeros((1, sizes.compress_size), np.int64), np.zeros(1, np.int64)
-    mask = FlashMask(np.stack([ends, members[:, -1]], axis=-1)[None, None], causal=False, num_queries=tokens)
-    return Layout(sizes, bounds, positions, np.append(0, counts.cumsum()), members, mask)
+def _cached_layout(bounds_bytes: bytes, tokens: int, sizes: BlockSizes) -> DocumentLayout:
+    """Build a layout. The int64 cumulative lengths come as bytes, since an array can't be the key of a cache."""
+    bounds = np.frombuffer(bounds_bytes, np.int64)
+    lengths = np.diff(bounds)
+    positions = np.full(tokens, -1)
+    positions[: bounds[-1]] = concat_ranges(0, lengths)
+
+    counts = sizes.num_compressed(lengths)
+    if counts.any():
+        first_sources = bounds[:-1].repeat(counts) + concat_ranges(0, counts) * sizes.compress_stride
+        sources = first_sources[:, None] + np.arange(sizes.compress_size)
+        document_ends = bounds[1:].repeat(counts)
+    else:
+        # One compressed token that no row sees gives the compressors gradients of zero. With no gradients at all,
+        # they would stall data parallelism.
+        sources = np.zeros((1, sizes.compress_size), np.int64)
+        document_ends = np.zeros(1, np.int64)
+
+    # Two-way indices (a, b) hide a column from the rows i >= a and i < b.
+    indices = np.stack([document_ends, sources[:, -1]], axis=-1)
+    return DocumentLayout(
+        sizes=sizes,
+        bounds=bounds,
+        positions=positions,
+        compressed_bounds=np.append(0, counts.cumsum()),
+        compressed_sources=sources,
+        compressed_mask=FlashMask(indices[None, None], causal=False, num_queries=tokens),
+    )

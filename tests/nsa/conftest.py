@@ -8,5 +8,5 @@ def backend(request, device, monkeypatch):
     """The device's own choice, then the portable backend with steps small enough for tests to span several."""
     if request.param == "fast":
         return "cpu" if device == "cpu" else None
-    monkeypatch.setattr(selected, "STEP_CELLS", 2**17)
+    monkeypatch.setattr(selected, "MAX_STEP_NUMBERS", 2**17)
     return "portable"

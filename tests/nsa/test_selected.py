@@ -85,14 +85,14 @@ def test_an_output_is_the_mean_of_the_visible_values(backend, lists, options, me
 
 @pytest.mark.parametrize("cells", [1, 2**10])
 def test_portable_steps_can_cut_lists_and_blocks(monkeypatch, cells):
-    monkeypatch.setattr(portable, "STEP_CELLS", cells)
+    monkeypatch.setattr(portable, "MAX_STEP_NUMBERS", cells)
     random_case([(4, 30)], 12, 3, heads=12, kv_heads=1, dims=(2, 3)).check(backend="portable")
 
 
 def test_portable_work_follows_the_blocks_and_not_the_length(monkeypatch):
     gathered, gather = [], paddle.gather
     monkeypatch.setattr(paddle, "gather", lambda x, index, axis: gathered.append(len(index)) or gather(x, index, axis))
-    monkeypatch.setattr(portable, "STEP_CELLS", 2**14)
+    monkeypatch.setattr(portable, "MAX_STEP_NUMBERS", 2**14)
     totals = []
     for keys in (64, 2048):
         gathered.clear()
