@@ -111,3 +111,40 @@ def named_generator_seed(name: str) -> int | None:
 def fleet_topology() -> Any:
     """Return fleet's ``HybridCommunicateGroup``, or None before ``fleet.init``, when the public getter raises."""
     return getattr(paddle.distributed.fleet.fleet, "_hcg", None)
+
+
+def fleet_cp_degree() -> int:
+    """Return the ``cp_degree`` that ``fleet.init`` was given. Its topology forgets it without expert parallelism."""
+    return getattr(paddle.distributed.fleet.fleet, "cp_degree", 1)  # Older versions of Paddle have none.
+
+
+# `new_group` takes no store, and on gloo it races on the shared one. What follows are its steps.
+
+Store: TypeAlias = Any
+"""A ``TCPStore``: a key-value store, with ``get`` and ``set``, through which ranks find each other."""
+
+
+def world_store() -> Store:
+    """Return the store that ``init_parallel_env`` made for all ranks."""
+    return core.create_or_get_global_tcp_store()
+
+
+def tcp_store(host: str, port: int, *, is_server: bool) -> Store:
+    """Serve a new store at this address, or connect to one."""
+    return core.TCPStore(host, port, is_master=is_server, world_size=0)  # With a size of 0, it waits for no one.
+
+
+def new_group_id() -> int:
+    """Take the next number for a process group."""
+    return paddle.distributed.collective._new_ring_id()
+
+
+def gloo_process_group(store: Store, rank: int, size: int, group_id: int) -> Any:
+    """Connect ``size`` ranks over gloo, and return the ``ProcessGroup`` that a ``Group`` wraps."""
+    return core.ProcessGroupGloo.create(store, rank, size, group_id)
+
+
+def register_group(group: Any) -> None:
+    """Enter a new ``Group`` in both of Paddle's tables, so that ``get_group`` finds it."""
+    paddle.distributed.collective._set_group_map(group.id, group)
+    paddle.distributed.communication.group._add_new_group(group)

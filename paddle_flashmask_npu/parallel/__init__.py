@@ -1,28 +1,8 @@
-"""Context parallelism: one sequence on many ranks, with the one-device result.
+"""Context parallelism, which spreads one sequence over many ranks and gives the one-device result.
 
-Plans need only NumPy. What needs Paddle loads on first use.
+The public names are listed in ``__init__.pyi``. Each loads on first use, so that plans need only NumPy.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-from .planning.placements import split_sizes
-from .planning.plan import Plan, make_plan
-
-if TYPE_CHECKING:
-    from .context import ContextParallel
-    from .transport.groups import mesh_group
-
-__all__ = ["ContextParallel", "Plan", "make_plan", "mesh_group", "split_sizes"]
-
-_MODULE_OF_NAME = {"ContextParallel": ".context", "mesh_group": ".transport.groups"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULE_OF_NAME:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_MODULE_OF_NAME[name], __name__), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -12,8 +12,8 @@ import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.parallel import ContextParallel, make_plan, mesh_group, split_sizes
 from paddle_flashmask_npu.parallel.transport.groups import mesh_rank_lists
 
+from ..doubles.process_group import FakeProcessGroup
 from .cases import check, leaf, random_case
-from .fabric import Fabric
 
 MASK = fm.masks.causal(8)
 PLAN = make_plan(MASK, 1)
@@ -68,7 +68,7 @@ def test_the_default_gradient_of_the_loss_is_for_ranks_that_average():
         ContextParallel(group).mean_loss(losses).backward()
         return losses.grad.tolist()
 
-    assert Fabric(2).run(rank) == [[0.5, 0.5]] * 2
+    assert FakeProcessGroup(2).run(rank) == [[0.5, 0.5]] * 2
 
 
 def test_ranks_without_a_group_are_told_to_make_one(monkeypatch):
@@ -97,8 +97,12 @@ def test_ranks_without_a_group_are_told_to_make_one(monkeypatch):
         (lambda: split_sizes(4, 0), ValueError, "parts must be in 1"),
         (lambda: ContextParallel("ring"), TypeError, "group must be a paddle.distributed group"),
         (lambda: ContextParallel("sep"), ValueError, "needs fleet.init"),
-        (lambda: ContextParallel(Fabric(2).group(-1)), ValueError, "group must include this rank"),
-        (lambda: ContextParallel(Fabric(2).group(0), overlap_group=Fabric(3).group(0)), ValueError, "second group"),
+        (lambda: ContextParallel(FakeProcessGroup(2).group(-1)), ValueError, "group must include this rank"),
+        (
+            lambda: ContextParallel(FakeProcessGroup(2).group(0), overlap_group=FakeProcessGroup(3).group(0)),
+            ValueError,
+            "second group",
+        ),
         (lambda: mesh_group([[0, 1]], "cp"), ValueError, "axes must be numbers below 2"),
         (lambda: mesh_group([[0, 1]], [1, -1]), ValueError, "different axes"),
         (lambda: mesh_group([0, 0], 0), ValueError, "distinct ranks"),

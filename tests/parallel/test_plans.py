@@ -54,7 +54,7 @@ def test_short_documents_do_not_pile_up_on_one_rank(lengths, size):
 
 
 @pytest.mark.parametrize("seed", range(120))
-def test_steps_bring_each_team_every_key_that_it_needs(seed):
+def test_steps_bring_each_group_every_key_that_it_needs(seed):
     rng = np.random.default_rng(seed)
     size, tokens, (causal, n) = (2, 3, 4, 6, 8)[seed % 5], int(rng.integers(1, 120)), INDEX_FORMS[seed % 4]
     options = strategies(size)[rng.integers(len(strategies(size)))]
@@ -66,24 +66,24 @@ def test_steps_bring_each_team_every_key_that_it_needs(seed):
     assert sorted(token for own in ranks for token in own) == list(range(tokens))
     if plan._strategy.placement == "adaptive":
         assert [len(own) for own in ranks] == split_sizes(tokens, size)
-    teams = [set().union(*ranks[first : first + degree]) for first in range(0, size, degree)]
-    work = [visible[:, :, sorted(team)].sum() for team in teams]
+    groups = [set().union(*ranks[first : first + degree]) for first in range(0, size, degree)]
+    work = [visible[:, :, sorted(group_tokens)].sum() for group_tokens in groups]
     assert plan.load == pytest.approx(max(work) / np.mean(work) if visible.any() else 1)
 
-    arrived, last = [[] for _ in teams], [set() for _ in teams]
+    arrived, last = [[] for _ in groups], [set() for _ in groups]
     for step in plan._steps:
-        now, sent = [set() for _ in teams], Counter()
+        now, sent = [set() for _ in groups], Counter()
         for transfer in step:
             keys = transfer.keys.positions().tolist()
-            assert set(keys) <= teams[transfer.owner] & (teams[transfer.source] | last[transfer.source])
+            assert set(keys) <= groups[transfer.owner] & (groups[transfer.source] | last[transfer.source])
             arrived[transfer.target] += keys
             now[transfer.target] |= set(keys)
             sent[transfer.source] += len(keys)
         if options["algorithm"] != "allgather":
-            assert max(*map(len, now), *sent.values()) <= max(map(len, teams))
+            assert max(*map(len, now), *sent.values()) <= max(map(len, groups))
         last = now
-    for team, keys in zip(teams, arrived, strict=True):
-        needed = set(np.flatnonzero(visible[:, :, sorted(team)].any(axis=(0, 1, 2)))) - team
+    for group_tokens, keys in zip(groups, arrived, strict=True):
+        needed = set(np.flatnonzero(visible[:, :, sorted(group_tokens)].any(axis=(0, 1, 2)))) - group_tokens
         assert len(keys) == len(set(keys))
         assert needed == set(keys) if options["algorithm"] == "adaptive" else needed <= set(keys)
 

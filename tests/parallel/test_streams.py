@@ -12,11 +12,12 @@ import paddle_flashmask_npu as fm
 from paddle_flashmask_npu import backends
 from paddle_flashmask_npu.backends import portable
 from paddle_flashmask_npu.parallel import ContextParallel, agreement, make_plan
-from paddle_flashmask_npu.parallel.execution.courier import GradientCourier
-from paddle_flashmask_npu.parallel.transport.base import turn
+from paddle_flashmask_npu.parallel.execution.kv_exchange import KVGradReducer
+from paddle_flashmask_npu.parallel.transport.base import message_turn
 
+from .. import reference
+from ..doubles.process_group import CommunicationError, FakeProcessGroup
 from .cases import KV_CACHES, Case, check, family_cases, leaf, numbers, random_case, strategies
-from .fabric import Fabric, FabricError
 from .scenarios import SCENARIOS, SWAPPED_BACKWARD_PASSES, the_loss_is_the_mean_over_all_tokens
 
 slow = pytest.mark.slow
@@ -25,22 +26,22 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize("size", [2, pytest.param(5, marks=slow)])
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_scenarios(scenario, size):
-    Fabric(size).run(scenario)
+    FakeProcessGroup(size).run(scenario)
 
 
 def test_a_rank_with_no_label_or_no_token_gives_no_nan():
-    Fabric(4).run(the_loss_is_the_mean_over_all_tokens)
+    FakeProcessGroup(4).run(the_loss_is_the_mean_over_all_tokens)
 
 
 def run_case(size, case, options, *, overlap=False, **call_options):
-    fabric = Fabric(size)
+    double = FakeProcessGroup(size)
 
     def rank(group):
-        second = fabric.group(group.rank, 1) if overlap else None
+        second = double.group(group.rank, 1) if overlap else None
         check(ContextParallel(group, overlap_group=second, **options), case, **call_options)
 
-    fabric.run(rank)
-    return fabric
+    double.run(rank)
+    return double
 
 
 @pytest.mark.parametrize("seed", range(22))
@@ -63,7 +64,7 @@ def test_many_ranks(size, n):
 @pytest.mark.parametrize("size", range(2, 18))
 def test_no_rank_has_two_messages_in_one_turn(size):
     pairs = [(source, target) for source in range(size) for target in range(size) if source != target]
-    assert max(Counter((turn(*pair, size), rank) for pair in pairs for rank in pair).values()) == 1
+    assert max(Counter((message_turn(*pair, size), rank) for pair in pairs for rank in pair).values()) == 1
 
 
 def passes(mask, size, *, kv_heads=2, call_options=None, **options):
@@ -77,10 +78,10 @@ def passes(mask, size, *, kv_heads=2, call_options=None, **options):
         if backward:
             out.sum().backward()
 
-    fabrics = Fabric(size), Fabric(size)
-    for backward, fabric in enumerate(fabrics):
-        fabric.run(lambda group, backward=backward: rank(group, backward))
-    return fabrics
+    doubles = FakeProcessGroup(size), FakeProcessGroup(size)
+    for backward, double in enumerate(doubles):
+        double.run(lambda group, backward=backward: rank(group, backward))
+    return doubles
 
 
 @pytest.mark.parametrize("algorithm", ["ring", "adaptive"])
@@ -96,7 +97,7 @@ def passes(mask, size, *, kv_heads=2, call_options=None, **options):
 def test_traffic_is_the_plans_and_the_cache_saves_it(algorithm, call_options, fetched_again):
     mask = fm.masks.causal_document([30, 6, 12])
     forward, both = (
-        fabric.sent_bytes.total() for fabric in passes(mask, 3, algorithm=algorithm, call_options=call_options)
+        double.sent_bytes.total() for double in passes(mask, 3, algorithm=algorithm, call_options=call_options)
     )
     assert forward == make_plan(mask, 3, algorithm).kv_tokens_sent * 2 * 2 * 8 * 4 > 0
     assert both == forward * (2 + fetched_again)
@@ -111,10 +112,10 @@ def test_the_cache_saves_all_gathers(options, kv_cache, again):
 
 
 def test_a_ring_computes_while_its_next_step_travels(monkeypatch):
-    fabric, choose, in_flight = Fabric(4), backends.choose, []
+    double, choose, in_flight = FakeProcessGroup(4), backends.choose, []
 
     def watch(*arguments):
-        in_flight.append((fabric.running, sum(task.rank == fabric.running for task in fabric.unwaited)))
+        in_flight.append((double.running, sum(task.rank == double.running for task in double.unwaited)))
         return choose(*arguments)
 
     def rank(group):
@@ -122,7 +123,7 @@ def test_a_ring_computes_while_its_next_step_travels(monkeypatch):
         cp.attention(tensor, tensor, tensor, cp.plan(fm.masks.full(16))).sum().backward()
 
     monkeypatch.setattr(backends, "choose", watch)
-    fabric.run(rank)
+    double.run(rank)
     # A send and a receive each for keys and values, and in backward as many again for their gradients.
     assert [count for rank, count in in_flight if rank == 2] == [4, 4, 4, 0, 4, 4, 8, 4]
 
@@ -156,11 +157,11 @@ def test_ranks_compare_a_plan_once_and_then_never_wait_for_the_device():
         cp, tensor, counts = ContextParallel(group), paddle.ones([1, 4, 1, 4]), []
         for plan in [cp.plan(fm.masks.full(8))] * 3 + [cp.plan(fm.masks.full(8))]:
             cp.attention(tensor, tensor, tensor, plan)
-            counts.append(fabric.log[cp.rank].count("all_gather"))
+            counts.append(double.log[cp.rank].count("all_gather"))
         return np.diff(counts).tolist()
 
-    fabric = Fabric(2)
-    assert fabric.run(rank) == [[0, 0, 1]] * 2
+    double = FakeProcessGroup(2)
+    assert double.run(rank) == [[0, 0, 1]] * 2
 
 
 # Paddle's hooks belong to the process, so ranks that are threads can't use them. That case runs on gloo.
@@ -178,7 +179,7 @@ def test_backward_passes_in_another_order_raise_on_every_rank_by_the_next_plan(n
         two_passes(group, swap=False)
         check(ContextParallel(group), Case(fm.masks.causal(4)))
 
-    Fabric(2).run(rank)
+    FakeProcessGroup(2).run(rank)
 
 
 def skip_a_backward_pass(group, mask, later_calls, *, new_plan):
@@ -198,13 +199,13 @@ def test_a_skipped_backward_pass_that_sends_nothing_raises_on_every_rank_by_the_
         with pytest.raises(ValueError, match="backward pass of attention #1 on rank 0; no further pass on rank 1"):
             skip_a_backward_pass(group, fm.masks.causal_document([4, 4]), 1, new_plan=True)
 
-    Fabric(2).run(rank)
+    FakeProcessGroup(2).run(rank)
 
 
 @pytest.mark.parametrize("new_plan", [False, True])
 def test_a_skipped_backward_pass_that_sends_keys_ends_in_the_librarys_timeout(new_plan):
-    with pytest.raises(FabricError, match="deadlock"):
-        Fabric(2).run(lambda group: skip_a_backward_pass(group, fm.masks.causal(8), 1, new_plan=new_plan))
+    with pytest.raises(CommunicationError, match="deadlock"):
+        FakeProcessGroup(2).run(lambda group: skip_a_backward_pass(group, fm.masks.causal(8), 1, new_plan=new_plan))
 
 
 def test_passes_are_compared_even_if_the_plan_is_never_renewed(monkeypatch):
@@ -214,7 +215,7 @@ def test_passes_are_compared_even_if_the_plan_is_never_renewed(monkeypatch):
         with pytest.raises(ValueError, match="ranks ran different passes"):
             skip_a_backward_pass(group, fm.masks.causal_document([4, 4]), 4, new_plan=False)
 
-    Fabric(2).run(rank)
+    FakeProcessGroup(2).run(rank)
 
 
 @pytest.mark.parametrize("options", [{"algorithm": "ring"}, {"algorithm": "ulysses"}])
@@ -229,7 +230,7 @@ def test_key_gradients_are_summed_in_float32(options):
         cp.attention(query, key, value, cp.plan(mask)).backward(leaf(grad_out, "bfloat16"))
         return numbers(value.grad).item()
 
-    assert Fabric(4).run(rank) == [2, 0, 0, 0]
+    assert FakeProcessGroup(4).run(rank) == [2, 0, 0, 0]
 
 
 def test_labels_are_shifted_before_they_are_sharded():
@@ -240,10 +241,10 @@ def test_labels_are_shifted_before_they_are_sharded():
         cp = ContextParallel(group, placement="contiguous")
         return cp.shard(labels, cp.plan(fm.masks.causal(8))).tolist()
 
-    assert Fabric(2).run(rank) == [[[2, 3, 4, 5]], [[6, 7, 8, -100]]]
+    assert FakeProcessGroup(2).run(rank) == [[[2, 3, 4, 5]], [[6, 7, 8, -100]]]
 
 
-class MeteredFabric(Fabric):
+class MeteredProcessGroup(FakeProcessGroup):
     """Charges each rank with what Paddle allocates while it runs, sampled whenever it waits."""
 
     def __init__(self, size):
@@ -272,9 +273,9 @@ def test_memory_falls_with_the_rank_count_on_one_long_document(algorithm):
             inputs = [leaf(np.ones((1, 2048 // size, 2, 64))) for _ in range(3)]
             cp.attention(*inputs, cp.plan(mask)).sum().backward()
 
-        fabric = MeteredFabric(size)
-        fabric.run(rank)
-        return max(fabric.peak)
+        double = MeteredProcessGroup(size)
+        double.run(rank)
+        return max(double.peak)
 
     # Counted in a rank's own share of one tensor, the peak stops growing once the pipeline of steps is full.
     shares = {size: peak(size) / (2048 // size * 2 * 64 * 4) for size in (4, 8, 16, 32)}
@@ -291,8 +292,8 @@ def test_a_backward_pass_leaves_nothing_for_the_cycle_collector(algorithm):
     gc.collect()
     gc.disable()
     try:
-        Fabric(2).run(rank)
-        assert not [thing for thing in gc.get_objects() if type(thing) is GradientCourier]
+        FakeProcessGroup(2).run(rank)
+        assert not [thing for thing in gc.get_objects() if type(thing) is KVGradReducer]
     finally:
         gc.enable()
 
@@ -322,3 +323,31 @@ def test_half_precision_gradients_do_not_sum_the_rounding_of_the_output(terms, a
     mask = fm.FlashMask(np.where(np.arange(400) < first_keys, 400, 0)[None], causal=True)
     case = Case(mask, value_dim=64, dtype="bfloat16", terms=terms | {"fixed_seed_offset": (1, 2)})
     run_case(2, case, {"algorithm": algorithm})
+
+
+@slow
+@pytest.mark.parametrize(("algorithm", "bias_keys"), [("ring", 4), ("ulysses", 4), ("ring", 1)])
+def test_a_broadcast_bias_keeps_its_accuracy_over_a_million_rows(algorithm, bias_keys):
+    """Every row sees only the first four keys, so the reference needs no others."""
+    tokens = 16384
+    rng = np.random.default_rng(0)
+    query, key, value, grad_out = rng.standard_normal((4, 4, tokens, 16, 2), np.float32)
+    bias = rng.standard_normal((1, 1, 1, tokens if bias_keys > 1 else 1), np.float32)
+    sink = rng.standard_normal(16, np.float32)
+    mask = fm.FlashMask(np.where(np.arange(tokens) < 4, tokens, 0)[None], causal=True)
+    visible = np.tri(tokens, 4, dtype=bool)
+    expected = reference.attention(
+        query, key[:, :4], value[:, :4], grad_out=grad_out, visible=visible, bias=bias[..., :4], sink=sink
+    )
+
+    def rank(group):
+        cp = ContextParallel(group, algorithm)
+        plan = cp.plan(mask)
+        shards = [leaf(cp.shard(array, plan)) for array in (query, key, value)]
+        learned = {"bias": leaf(bias), "sink": leaf(sink)}
+        cp.attention(*shards, plan, **learned).backward(leaf(cp.shard(grad_out, plan), grad=False))
+        return {name: numbers(tensor.grad) for name, tensor in learned.items()}
+
+    first, second = FakeProcessGroup(2).run(rank)
+    reference.assert_close((first["bias"] + second["bias"])[..., :4], expected.grads["bias"], "float32", "bias")
+    reference.assert_close(first["sink"] + second["sink"], expected.grads["sink"], "float32", "sink")

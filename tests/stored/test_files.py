@@ -14,7 +14,7 @@ import paddle
 import pytest
 from numpy.testing import assert_allclose
 
-from ..parallel.fabric import Fabric
+from ..doubles.process_group import FakeProcessGroup
 from ..test_surface import MODULES
 from . import samples
 
@@ -30,7 +30,7 @@ def _on_the_cpu_only(device):
 
 
 def run_ranks(world_size, function):
-    return Fabric(world_size).run(function)
+    return FakeProcessGroup(world_size).run(function)
 
 
 def released(stem):

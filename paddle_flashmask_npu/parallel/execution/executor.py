@@ -1,6 +1,7 @@
-"""The one executor of ring, all-gather and adaptive plans: a team's own block, and then one block for each step.
+"""The one executor of every plan. It computes a Ulysses group's own block, and then one block for each step.
 
-Queries stay where they are. Tensors are ``[batch, the team's tokens, this rank's heads, dim]``.
+Queries stay where they are, and keys and values come to them. Tensors are ``[batch, tokens, heads, dim]`` and an LSE is
+``[batch, heads, tokens]``, with the group's tokens and this rank's heads.
 """
 
 from collections.abc import Iterable, Iterator
@@ -13,79 +14,98 @@ from ... import backends
 from ..._core.paddle_compat import full
 from ..._core.slices import add_at, narrow, put_at
 from ..._core.tensors import device_type
-from ...backends.contract import AttentionParams, Backend, Gradients
+from ...backends.contract import Gradients
 from ...backends.merge import merge
 from ..transport import Transport
-from .courier import GradientCourier
-from .itinerary import Block, Itinerary
-from .terms import Terms
+from .kv_exchange import KVGradReducer
+from .rank_params import RankParams
+from .rank_schedule import Block, RankSchedule
 
-Feed = Iterable[Tensor | None]
-"""The keys, or the values, of each block in turn."""
+KVStream = Iterable[Tensor | None]
+"""The keys, or the values, of each block in turn: the group's own, and then each step's, or None if it has no block."""
 
 
 class Executor(NamedTuple):
     transport: Transport
-    route: Itinerary
-    terms: Terms
-    backend: str | None
+    schedule: RankSchedule
+    params: RankParams
+    backend_name: str | None
 
-    def forward(self, query: Tensor, value_dim: int, keys: Feed, values: Feed) -> tuple[Tensor, Tensor]:
-        """The float32 output and the LSE."""
-        out = lse = None
-        for block, key, value in self._blocks(query, keys, values):
+    def forward(self, query: Tensor, keys: KVStream, values: KVStream, value_dim: int) -> tuple[Tensor, Tensor]:
+        """Return the float32 output and the LSE, merged over all blocks."""
+        blocks = self._blocks(query, keys, values)
+        own_block, key, value = next(blocks)
+        if own_block is None:  # This rank has no tokens or no heads, so both results are empty.
+            batch, tokens, heads, _ = query.shape
+            out = full([batch, tokens, heads, value_dim], 0, paddle.float32, query.place)
+            lse = full([batch, heads, tokens], 0, paddle.float32, query.place)
+        else:
+            out, lse = self._forward_block(own_block, query, key, value)
+
+        for block, key, value in blocks:
             if block is None:
                 continue
-            rows, params = narrow(query, 1, block.rows), self.terms.of(block)
-            part = self._backend(rows, key, value, params).forward(rows, key, value, params, float32_out=True)
-            if out is None or lse is None:
-                out, lse = part
-            else:
-                part = merge(narrow(out, 1, block.rows), narrow(lse, 2, block.rows), *part)
-                out, lse = put_at(out, 1, block.rows, part[0]), put_at(lse, 2, block.rows, part[1])
-        if out is None or lse is None:
-            batch, tokens, heads, _ = query.shape  # One of which is 0.
-            shapes = [batch, tokens, heads, value_dim], [batch, heads, tokens]
-            out, lse = (full(shape, 0, paddle.float32, query.place) for shape in shapes)
+            rows_out, rows_lse = self._forward_block(block, query, key, value)
+            rows_out, rows_lse = merge(narrow(out, 1, block.rows), narrow(lse, 2, block.rows), rows_out, rows_lse)
+            out = put_at(out, 1, block.rows, rows_out)
+            lse = put_at(lse, 2, block.rows, rows_lse)
         return out, lse
 
     def backward(
-        self, query: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor, keys: Feed, values: Feed
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The float32 gradients of the team's own queries, keys and values."""
-
-        def gradients(block: Block, key: Tensor, value: Tensor) -> Gradients:
-            rows, params = narrow(query, 1, block.rows), self.terms.of(block)
-            row_out, row_lse, row_grad = (
-                narrow(x, axis, block.rows).contiguous() for x, axis in ((out, 1), (lse, 2), (grad_out, 1))
-            )
-            backend = self._backend(rows, key, value, params)
-            grads = backend.backward(rows, key, value, row_out, row_lse, row_grad, params, float32_out=True)
-            self.terms.add_bias_gradient(block, grads.bias)
-            return grads
-
+        self, query: Tensor, keys: KVStream, values: KVStream, out: Tensor, lse: Tensor, grad_out: Tensor
+    ) -> Gradients:
+        """Return the float32 gradients of the group's queries, keys and values, and of this rank's cut of the bias."""
         blocks = self._blocks(query, keys, values)
-        block, key, value = next(blocks)
-        if block is None:
-            grad_query, *own = (full(x.shape, 0, paddle.float32, x.place) for x in (query, key, value))
+        own_block, key, value = next(blocks)
+        grad_bias = None
+        if own_block is None:
+            grads = Gradients(query=_float32_zeros(query), key=_float32_zeros(key), value=_float32_zeros(value))
         else:
-            grad_query, *own = gradients(block, key, value)[:3]
-        couriers = [GradientCourier(self.transport, self.route, gradient) for gradient in own]
-        del own
-        for leg, (block, key, value) in zip(self.route.legs, blocks, strict=True):
-            remote: Iterable[Tensor | None] = (None, None)
-            if block is not None:
-                part, *remote = gradients(block, key, value)[:3]
-                grad_query = add_at(grad_query, 1, block.rows, part)
-            for courier, gradient in zip(couriers, remote, strict=True):
-                courier.send(leg, gradient)
-        return grad_query, couriers[0].total(), couriers[1].total()
+            grads = self._backward_block(own_block, query, key, value, out, lse, grad_out)
+            grad_bias = self.params.add_bias_gradient(grad_bias, own_block, grads.bias)
+        grad_query = grads.query
+        key_reducer = KVGradReducer(self.transport, self.schedule, grads.key)
+        value_reducer = KVGradReducer(self.transport, self.schedule, grads.value)
+        del grads  # Or these tensors would stay alive beside the sums that replace them.
 
-    def _blocks(self, query: Tensor, keys: Feed, values: Feed) -> Iterator[tuple[Block | None, Tensor, Tensor]]:
-        """A rank with no heads computes no block, and still takes part in every exchange."""
-        blocks = [self.route.own_block, *(leg.block for leg in self.route.legs)]
+        for step, (block, key, value) in zip(self.schedule.steps, blocks, strict=True):
+            if block is None:
+                key_reducer.send(step, None)
+                value_reducer.send(step, None)
+                continue
+            grads = self._backward_block(block, query, key, value, out, lse, grad_out)
+            grad_query = add_at(grad_query, 1, block.rows, grads.query)
+            grad_bias = self.params.add_bias_gradient(grad_bias, block, grads.bias)
+            key_reducer.send(step, grads.key)
+            value_reducer.send(step, grads.value)
+            del grads
+        return Gradients(query=grad_query, key=key_reducer.finish(), value=value_reducer.finish(), bias=grad_bias)
+
+    def _blocks(self, query: Tensor, keys: KVStream, values: KVStream) -> Iterator[tuple[Block | None, Tensor, Tensor]]:
+        """Yield each block with its keys and values. A rank with no heads gets None, and still makes every exchange."""
+        blocks = [self.schedule.own_block] + [step.block for step in self.schedule.steps]
         for block, key, value in zip(blocks, keys, values, strict=True):
-            yield None if 0 in query.shape else block, key, value
+            yield (None if 0 in query.shape else block), key, value
 
-    def _backend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Backend:
-        return backends.choose(self.backend, device_type(query), query, key, value, params)
+    def _forward_block(self, block: Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the float32 output and the LSE of the block's rows of ``query``, over these keys alone."""
+        query = narrow(query, 1, block.rows)
+        params = self.params.for_block(block)
+        backend = backends.choose(self.backend_name, device_type(query), query, key, value, params)
+        return backend.forward(query, key, value, params, float32_out=True)
+
+    def _backward_block(
+        self, block: Block, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor
+    ) -> Gradients:
+        """Return the block's float32 share of the gradients. ``out`` and ``lse`` are those merged over all blocks."""
+        query = narrow(query, 1, block.rows)
+        out = narrow(out, 1, block.rows).contiguous()
+        lse = narrow(lse, 2, block.rows).contiguous()
+        grad_out = narrow(grad_out, 1, block.rows).contiguous()
+        params = self.params.for_block(block)
+        backend = backends.choose(self.backend_name, device_type(query), query, key, value, params)
+        return backend.backward(query, key, value, out, lse, grad_out, params, float32_out=True)
+
+
+def _float32_zeros(like: Tensor) -> Tensor:
+    return full(like.shape, 0, paddle.float32, like.place)

@@ -1,12 +1,13 @@
-"""How a Ulysses team shares the heads."""
+"""How the members of a Ulysses group share the heads."""
 
-from functools import cache
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from math import gcd
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._core.arrays import Ints
+from ..._core.arrays import Ints, ceil_div
 from ..planning.placements import split_sizes
 
 
@@ -15,26 +16,39 @@ class HeadShare(NamedTuple):
 
     query: slice
     kv: slice
-    copies: tuple[int, ...]
+    kv_copies: tuple[int, ...]
     """How often each of those key heads is repeated, so that every copy serves equally many query heads."""
-    total: int
-    """The query heads of the whole team."""
+    total_heads: int
+    """The number of query heads of all members together."""
 
-    def entries(self, count: int) -> Ints:
-        """This member's entries along a head axis that has ``count`` entries for the whole team."""
-        if count == 1:
+    def entries(self, axis_size: int) -> Ints:
+        """Return this member's entries of a mask's head axis, which has 1, all key heads or all query heads."""
+        if axis_size == 1:
             return np.zeros(1, np.int64)
-        if count == self.total:
+        if axis_size == self.total_heads:
             return np.arange(self.query.start, self.query.stop)
-        return np.arange(self.kv.start, self.kv.stop).repeat(self.copies)
+        return np.arange(self.kv.start, self.kv.stop).repeat(self.kv_copies)
 
 
-@cache
-def head_shares(heads: int, kv_heads: int, members: int) -> tuple[HeadShare, ...]:
-    group, shares, stop = heads // kv_heads, [], 0
-    for size in split_sizes(heads, members):
-        start, stop = stop, stop + size
-        kv = slice(start // group, -(-stop // group))
-        served = [min(stop, (n + 1) * group) - max(start, n * group) for n in range(kv.start, kv.stop)]
-        shares.append(HeadShare(slice(start, stop), kv, tuple(n // gcd(*served) for n in served), heads))
+@lru_cache(32)
+def head_shares(heads: int, kv_heads: int, num_members: int) -> tuple[HeadShare, ...]:
+    """Return each member's share. The first ``heads % num_members`` members get one more query head.
+
+    With six query heads, three key heads and two members:
+
+        query head    0  1  2 | 3  4  5
+        key head      0  0  1 | 1  2  2
+
+    Member 0 uses key head 0 twice as much as key head 1, so its ``kv_copies`` are ``(2, 1)``.
+    """
+    heads_per_kv = heads // kv_heads
+    shares = []
+    for start, stop in pairwise(accumulate(split_sizes(heads, num_members), initial=0)):
+        kv = slice(start // heads_per_kv, ceil_div(stop, heads_per_kv))
+        heads_served = [
+            min(stop, (kv_head + 1) * heads_per_kv) - max(start, kv_head * heads_per_kv)
+            for kv_head in range(kv.start, kv.stop)
+        ]
+        kv_copies = tuple(count // gcd(*heads_served) for count in heads_served)
+        shares.append(HeadShare(query=slice(start, stop), kv=kv, kv_copies=kv_copies, total_heads=heads))
     return tuple(shares)

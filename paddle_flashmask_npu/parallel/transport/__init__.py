@@ -1,18 +1,17 @@
 """Every call to ``paddle.distributed``. Nothing above this package knows which library carries its messages."""
 
-from typing import Any
-
 from .base import Transport, Wait
 from .gloo import GlooTransport
-from .groups import checked_overlap_group
+from .groups import Group, uses_gloo
 from .streams import StreamTransport
 
-__all__ = ["Transport", "Wait", "connect"]
+__all__ = ["Transport", "Wait", "make_transport"]
 
 
-def connect(group: Any, overlap_group: Any) -> Transport:
-    """The transport for a checked group. It sends nothing yet."""
-    overlap_group = checked_overlap_group(overlap_group, group)
+def make_transport(group: Group | None, overlap_group: Group | None) -> Transport:
+    """Return the transport for a checked process group, or for a single rank if that is None. It sends nothing yet."""
     if group is None:
         return Transport()
-    return GlooTransport(group) if group.backend.lower() == "gloo" else StreamTransport(group, overlap_group)
+    if uses_gloo(group):
+        return GlooTransport(group)
+    return StreamTransport(group, overlap_group)

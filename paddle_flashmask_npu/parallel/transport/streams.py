@@ -1,7 +1,7 @@
 """The transport for NCCL and HCCL, where a message is queued on a stream and overlaps the computing."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol, TypeVar
 
 import numpy as np
 import paddle
@@ -9,72 +9,104 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from ..._core.arrays import Ints
-from ..._core.paddle_compat import empty
-from ..._core.slices import join, narrow, resized, split, zeros
+from ..._core.paddle_compat import empty, memory_owner
+from ..._core.slices import join, narrow, pad, resized, split
 from ..._core.tensors import place_of
-from .base import TURNS_PER_SHIFT, Message, Transport, Wait
+from .base import TURNS_PER_DISTANCE, Message, Transport, Wait
+from .groups import Group
+
+T = TypeVar("T")
+
+
+class _Task(Protocol):
+    """What Paddle returns for a queued operation."""
+
+    def wait(self) -> object:
+        """Make later computing on the device wait for the operation. The host does not wait."""
 
 
 class StreamTransport(Transport):
-    def __init__(self, group: Any, overlap_group: Any) -> None:
-        self.rank, self.size = group.rank, group.nranks
-        self._group, self._overlap_group = group, overlap_group
-        self._unopened = [each for each in (group, overlap_group) if each is not None]
+    def __init__(self, group: Group, overlap_group: Group | None) -> None:
+        self.rank = group.rank
+        self.size = group.nranks
+        self._group = group
+        self._overlap_group = overlap_group
+        self._unopened_groups = [group] if overlap_group is None else [group, overlap_group]
 
     def gather_integers(self, values: Sequence[int] | Ints) -> Ints:
         own = paddle.to_tensor(np.array(values, np.int64))
-        return _all_gather(own, self._group)().numpy().reshape(self.size, -1)
+        wait = _start_all_gather(own, self._group)
+        return wait().numpy().reshape(self.size, -1)
 
     def all_gather(self, tensor: Tensor, axis: int, sizes: Sequence[int]) -> Wait[list[Tensor]]:
+        """Start the library's all-gather. It takes equal shapes, so the tensors are padded, and trimmed afterwards."""
         padded = _padded(tensor, axis, max(sizes))
-        if 0 in padded.shape:
+        if 0 in padded.shape:  # Every rank's tensor is empty, and nothing travels.
             return super().all_gather(tensor, axis, sizes)
-        wait = _all_gather(padded, self._group)
-        return lambda: [
-            narrow(part, axis, slice(0, size))
-            for part, size in zip(split(wait(), 0, [padded.shape[0]] * self.size), sizes, strict=True)
-        ]
+        wait = _start_all_gather(padded, self._group)
+
+        def finish() -> list[Tensor]:
+            padded_parts = split(wait(), 0, [padded.shape[0]] * self.size)
+            return [narrow(part, axis, slice(0, size)) for part, size in zip(padded_parts, sizes, strict=True)]
+
+        return finish
 
     def reduce_scatter(self, parts: Sequence[Tensor], axis: int) -> Wait[Tensor]:
-        own, longest = parts[self.rank], max(part.shape[axis] for part in parts)
-        total = empty(resized(own, axis, longest), own.dtype, place_of(own))
-        if 0 in total.shape:
+        """Start the library's reduce-scatter. It takes equal shapes, so the parts are padded, and the sum trimmed."""
+        own_part = parts[self.rank]
+        longest = max(part.shape[axis] for part in parts)
+        padded_sum = empty(resized(own_part, axis, longest), own_part.dtype, place_of(own_part))
+        if 0 in padded_sum.shape:  # Every part is empty, and nothing travels.
             return super().reduce_scatter(parts, axis)
         stacked = join([_padded(part, axis, longest) for part in parts], 0)
-        task = dist.stream.reduce_scatter(total, stacked, group=self._group, sync_op=False)
-        wait = _after([task], total, in_use=[stacked])
-        return lambda: narrow(wait(), axis, slice(0, own.shape[axis]))
+        task = dist.stream.reduce_scatter(padded_sum, stacked, group=self._group, sync_op=False)
+        wait = _wait_for([task], padded_sum, in_use=[stacked])
+        return lambda: narrow(wait(), axis, slice(0, own_part.shape[axis]))
 
     def _start(self, messages: list[Message]) -> Wait[dict[int, Tensor]]:
-        # A communicator is made by its group's first call, in which every rank must take part.
-        while self._unopened:
-            _all_gather(paddle.zeros([1], "int32"), self._unopened.pop(0))()
-        batches: dict[Any, list[Any]] = {self._group: [], self._overlap_group: []}
-        for turn, outgoing, peer, tensor in messages:
-            # In a ring, a rank's send and its receive have different turns, and so get different streams.
-            group = (turn % TURNS_PER_SHIFT == 1 and self._overlap_group) or self._group
-            batches[group].append(dist.P2POp(dist.isend if outgoing else dist.irecv, tensor, group.ranks[peer], group))
-        tasks = [task for batch in batches.values() if batch for task in dist.batch_isend_irecv(batch)]
-        received = {message.peer: message.tensor for message in messages if not message.outgoing}
-        return _after(tasks, received, in_use=[message.tensor for message in messages])
+        """Queue the messages, as one batch on each process group."""
+        self._open_groups()
+        batches: dict[Group | None, list[dist.P2POp]] = {self._group: [], self._overlap_group: []}
+        for message in messages:
+            group = self._group_for(message)
+            operation = dist.isend if message.is_send else dist.irecv
+            batches[group].append(dist.P2POp(operation, message.tensor, group.ranks[message.peer], group))
+        tasks = []
+        for batch in batches.values():
+            if batch:
+                tasks += dist.batch_isend_irecv(batch)
+        received = {message.peer: message.tensor for message in messages if not message.is_send}
+        return _wait_for(tasks, received, in_use=[message.tensor for message in messages])
+
+    def _open_groups(self) -> None:
+        """Make each group's communicator, once. A group's first call does that, and every rank must take part in it."""
+        while self._unopened_groups:
+            wait = _start_all_gather(paddle.zeros([1], "int32"), self._unopened_groups.pop(0))
+            wait()
+
+    def _group_for(self, message: Message) -> Group:
+        """Return the process group that carries a message.
+
+        In a ring, a rank's send and its receive have neighbouring turns, so this gives them different streams.
+        """
+        if self._overlap_group is not None and message.turn % TURNS_PER_DISTANCE == 1:
+            return self._overlap_group
+        return self._group
 
 
-def _all_gather(tensor: Tensor, group: Any) -> Wait[Tensor]:
-    """Each rank's tensor, joined along the first axis."""
-    whole = empty(resized(tensor, 0, group.nranks * tensor.shape[0]), tensor.dtype, tensor.place)
-    return _after([dist.stream.all_gather(whole, tensor, group, sync_op=False)], whole, in_use=[tensor])
+def _start_all_gather(tensor: Tensor, group: Group) -> Wait[Tensor]:
+    """Start joining every rank's tensor, all of one shape, along axis 0."""
+    joined = empty(resized(tensor, 0, group.nranks * tensor.shape[0]), tensor.dtype, tensor.place)
+    task = dist.stream.all_gather(joined, tensor, group, sync_op=False)
+    return _wait_for([task], joined, in_use=[tensor])
 
 
-def _after(tasks: list[Any], result: Any, in_use: list[Tensor]) -> Wait[Any]:
-    """Keeps the memory that is in use from the allocator until the wait.
+def _wait_for(tasks: list[_Task], result: T, in_use: list[Tensor]) -> Wait[T]:
+    """Return a function that waits for the tasks and gives ``result``. Until then, ``in_use`` keep their memory."""
+    # Holding the tensors is not enough: a reshape that falls back to the CPU gives its input a new buffer.
+    owners = [memory_owner(tensor) for tensor in in_use]
 
-    Holding the tensors isn't enough: a reshape that falls back to the CPU gives its input a new buffer.
-    """
-    owners = [paddle.base.core.DenseTensor() for _ in in_use]
-    for owner, tensor in zip(owners, in_use, strict=True):
-        owner._share_data_with(tensor.get_tensor())
-
-    def wait() -> Any:
+    def wait() -> T:
         for task in tasks:
             task.wait()
         owners.clear()
@@ -84,5 +116,6 @@ def _after(tasks: list[Any], result: Any, in_use: list[Tensor]) -> Wait[Any]:
 
 
 def _padded(tensor: Tensor, axis: int, size: int) -> Tensor:
-    padded = join([tensor, zeros(tensor, axis, size - tensor.shape[axis])], axis)
+    """Return a contiguous tensor, grown with zeros to ``size`` on ``axis``."""
+    padded = pad(tensor, axis, size)
     return padded if 0 in padded.shape else padded.contiguous()

@@ -5,7 +5,13 @@ import paddle
 import paddle.distributed as dist
 import pytest
 
-from .fabric import Fabric, FabricError
+from .process_group import CommunicationError, FakeProcessGroup
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu_only(device):
+    if device != "cpu":
+        pytest.skip("this double moves only host memory")
 
 
 def open_group(group):
@@ -26,7 +32,7 @@ def test_data_arrives_only_with_the_wait():
         task.wait()
         return before, tensor.tolist()
 
-    before, after = Fabric(2).run(rank)[1]
+    before, after = FakeProcessGroup(2).run(rank)[1]
     assert np.isnan(before).all() and after == [7, 7]
 
 
@@ -67,5 +73,5 @@ def touched_on(culprit):
     ],
 )
 def test_mistakes_are_caught(rank, message):
-    with pytest.raises(FabricError, match=message):
-        Fabric(2).run(rank)
+    with pytest.raises(CommunicationError, match=message):
+        FakeProcessGroup(2).run(rank)
