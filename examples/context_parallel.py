@@ -23,7 +23,10 @@ from paddle import nn
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.parallel import ContextParallel
 
-VOCABULARY, HEADS, DIM = 32, 4, 16
+VOCABULARY = 32
+HEADS = 4
+DIM = 16
+IGNORED = -100
 
 
 class Model(nn.Layer):
@@ -40,33 +43,40 @@ class Model(nn.Layer):
         self.slopes = fm.alibi_slopes(HEADS)
 
     def forward(self, ids, labels, attention):
-        """Each token's loss."""
+        """Return each token's loss, ``[batch, tokens]``. ``attention`` takes a query, a key and a value."""
         states = self.embedding(ids)
         for project_in, project_out in zip(self.inputs, self.outputs, strict=True):
             query, key, value = project_in(states).reshape([*ids.shape, 3, HEADS, DIM]).unbind(2)
-            states = states + project_out(attention(query, key, value, alibi_slopes=self.slopes).flatten(2))
+            attended = attention(query, key, value, alibi_slopes=self.slopes)
+            states = states + project_out(attended.flatten(2))
         return nn.functional.cross_entropy(self.head(states), labels, reduction="none").reshape(ids.shape)
 
 
-def new_model():
+def new_model_and_optimizer():
     paddle.seed(0)  # Every rank starts from the same weights.
     model = Model()
     return model, paddle.optimizer.Adam(3e-3, parameters=model.parameters())
 
 
 def packed_batch(step):
-    """The same on every rank. Each document counts up from a random start. Labels are shifted before any sharding."""
+    """Return the ids, the labels and the mask, the same on every rank. Each document counts up from a random start."""
     rng = np.random.default_rng(step)
     lengths = rng.integers(20, 400, 6)
     documents = [(rng.integers(VOCABULARY) + np.arange(length)) % VOCABULARY for length in lengths]
-    ids, labels = np.concatenate(documents), np.concatenate([[*document[1:], -100] for document in documents])
+    ids = np.concatenate(documents)
+    # Labels are shifted here, because after sharding a token's successor may lie on another rank.
+    labels = np.concatenate([np.append(document[1:], IGNORED) for document in documents])
     return paddle.to_tensor(ids[None]), paddle.to_tensor(labels[None]), fm.masks.causal_document(lengths)
 
 
 def step_together(cp, model, optimizer, ids, labels, mask):
+    """Train on one batch with all ranks, and return the loss."""
     plan = cp.plan(mask)
-    ids, labels = cp.shard(ids, plan), cp.shard(labels, plan)
-    loss = cp.mean_loss(model(ids, labels, partial(cp.attention, plan=plan)), labels != -100, grad_reduction="sum")
+    ids = cp.shard(ids, plan)
+    labels = cp.shard(labels, plan)
+    losses = model(ids, labels, partial(cp.attention, plan=plan))
+    # The all_reduce below sums the ranks' gradients, and the loss must know that.
+    loss = cp.mean_loss(losses, labels != IGNORED, grad_reduction="sum")
     loss.backward()
     for parameter in model.parameters():
         dist.all_reduce(parameter.grad)
@@ -76,8 +86,9 @@ def step_together(cp, model, optimizer, ids, labels, mask):
 
 
 def step_alone(model, optimizer, ids, labels, mask):
+    """Train on one batch with this rank alone, and return the loss."""
     losses = model(ids, labels, partial(fm.flashmask_attention, startend_row_indices=mask))
-    loss = losses.sum() / (labels != -100).astype("float32").sum()
+    loss = losses.sum() / (labels != IGNORED).astype("float32").sum()
     loss.backward()
     optimizer.step()
     optimizer.clear_grad()
@@ -94,14 +105,16 @@ def main():
 
     dist.init_parallel_env()
     cp = ContextParallel(algorithm=arguments.algorithm)
-    shared, alone = new_model(), new_model()
-    if cp.rank == 0:
-        print(cp.plan(packed_batch(0)[2]))
+    model, optimizer = new_model_and_optimizer()
+    lone_model, lone_optimizer = new_model_and_optimizer()
     for step in range(arguments.steps):
-        batch = packed_batch(step)
-        loss = step_together(cp, *shared, *batch)
+        ids, labels, mask = packed_batch(step)
+        if cp.rank == 0 and step == 0:
+            print(cp.plan(mask))
+        loss = step_together(cp, model, optimizer, ids, labels, mask)
         if cp.rank == 0:
-            print(f"step {step:3}  loss {loss:.4f}  on one device {step_alone(*alone, *batch):.4f}", flush=True)
+            lone_loss = step_alone(lone_model, lone_optimizer, ids, labels, mask)
+            print(f"step {step:3}  loss {loss:.4f}  on one device {lone_loss:.4f}", flush=True)
 
 
 if __name__ == "__main__":

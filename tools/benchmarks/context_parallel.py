@@ -34,9 +34,10 @@ CHUNK = 2048
 
 
 def heaviest_chunks_first(mask, size):
-    """The load and traffic of the usual balancer: each chunk goes to the least loaded rank that has room for it."""
+    """Return the load and traffic of the usual balancer, which gives each chunk to the least loaded rank with room."""
     work = row_work(mask).reshape(-1, CHUNK).sum(axis=1)
-    loads, ranks = np.zeros(size), np.full(len(work), size, np.int32)
+    loads = np.zeros(size)
+    ranks = np.full(len(work), size, np.int32)  # A chunk that is not yet placed has the rank `size`.
     for chunk in np.argsort(-work, kind="stable"):
         has_room = np.bincount(ranks, minlength=size + 1)[:size] < len(work) // size
         ranks[chunk] = np.where(has_room, loads, np.inf).argmin()
@@ -46,6 +47,7 @@ def heaviest_chunks_first(mask, size):
 
 
 def plans():
+    """Print each placement's load and traffic on causal documents of mixed lengths."""
     for tokens, size in ((2**17, 8), (2**20, 64)):
         masks = [fm.masks.causal_document(mixed_lengths(tokens, seed)) for seed in range(3)]
         rows = {"chunks, heaviest first": [heaviest_chunks_first(mask, size) for mask in masks]}
@@ -66,6 +68,7 @@ def plans():
 
 
 def planning_calls(lengths):
+    """Return a function that makes a plan for 64 ranks, for each family of masks and each placement."""
     masks = {family: example(family, lengths) for family in FAMILIES}
     return {
         f"{family}, {placement}": partial(parallel.make_plan, mask, 64, placement=placement)
@@ -75,6 +78,7 @@ def planning_calls(lengths):
 
 
 def random_inputs(tokens, heads):
+    """Return a query, a key, a value and the output's gradient."""
     import paddle
 
     rng = np.random.default_rng(0)
@@ -82,6 +86,7 @@ def random_inputs(tokens, heads):
 
 
 def both_passes(attention, tensors, mask_or_plan):
+    """Run forward and backward on the tensors of `random_inputs`."""
     *inputs, grad_out = (tensor.detach() for tensor in tensors)
     for tensor in inputs:
         tensor.stop_gradient = False
@@ -89,6 +94,7 @@ def both_passes(attention, tensors, mask_or_plan):
 
 
 def speed_on_a_rank(arguments):
+    """Time rank 0 alone and then both ranks, in turn, and print the median ratio for each algorithm."""
     import paddle.distributed as dist
 
     def seconds(*call, ranks):
@@ -100,15 +106,17 @@ def speed_on_a_rank(arguments):
         return time.perf_counter() - start
 
     lengths = [arguments.tokens] if arguments.one_document else mixed_lengths(arguments.tokens, 0)
-    mask, whole = fm.masks.causal_document(lengths), random_inputs(arguments.tokens, arguments.heads)
+    mask = fm.masks.causal_document(lengths)
+    tensors = random_inputs(arguments.tokens, arguments.heads)
     calls = {}
     for algorithm in arguments.algorithms:
         cp = parallel.ContextParallel(algorithm=algorithm)
         plan = cp.plan(mask)
-        calls[algorithm] = cp.attention, [cp.shard(tensor, plan) for tensor in whole], plan
-    alone, together = [], {algorithm: [] for algorithm in calls}
+        calls[algorithm] = cp.attention, [cp.shard(tensor, plan) for tensor in tensors], plan
+    alone = []
+    together = {algorithm: [] for algorithm in calls}
     for _ in range(arguments.repeats):
-        alone.append(seconds(fm.flashmask_attention, whole, mask, ranks=1))
+        alone.append(seconds(fm.flashmask_attention, tensors, mask, ranks=1))
         for algorithm, call in calls.items():
             together[algorithm].append(seconds(*call, ranks=2))
     print(f"> documents {lengths}, {arguments.heads} heads of 128, float32: one rank {statistics.median(alone):.2f} s")
@@ -118,6 +126,8 @@ def speed_on_a_rank(arguments):
 
 
 def memory_on_a_rank(arguments):
+    """Print the highest peak that Paddle's allocator reaches on any rank, for each algorithm."""
+    import paddle
     from paddle.base import core
 
     for algorithm in arguments.algorithms:
@@ -125,7 +135,8 @@ def memory_on_a_rank(arguments):
         plan = cp.plan(fm.masks.causal(arguments.tokens))
         core.host_memory_stat_reset_peak_value("Allocated", 0)
         both_passes(cp.attention, random_inputs(len(plan.positions(cp.rank)), arguments.heads), plan)
-        peak = max(cp._transport.gather_integers([core.host_memory_stat_peak_value("Allocated", 0)])[:, 0])
+        own_peak = paddle.to_tensor([core.host_memory_stat_peak_value("Allocated", 0)])
+        peak = int(cp.gather_forward_split_backward(own_peak, axis=0).max())
         print(f"> {cp.world_size:2} ranks  {algorithm:10} {peak / 2**20:6.1f} MiB")
 
 
