@@ -66,6 +66,13 @@ def current_place() -> Place:
     return paddle.framework._current_expected_place_()
 
 
+def current_cuda_stream(place: Place) -> int:
+    """Return the driver's handle of Paddle's current stream on a GPU. Only the undocumented ``stream_base`` has it."""
+    # A tensor's place is not of the type that current_stream takes.
+    stream = paddle.device.current_stream(paddle.CUDAPlace(place.gpu_device_id()))
+    return int(stream.stream_base.cuda_stream)
+
+
 def set_num_threads(count: int) -> None:
     """Set the thread count of Paddle's own CPU kernels."""
     core.set_num_threads(count)

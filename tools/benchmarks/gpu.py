@@ -84,7 +84,7 @@ def ours(device, tensors, terms, backward):
 
 def check(device, name, mask, dtype, dim=128, value_dim=128, *, every_term=False):
     tensors, visible = random_tensors(mask, 2, 1, dim, value_dim, dtype), mask.to_dense()
-    terms, options = passes.Terms(Pattern(mask, whole_positions(mask)), dim**-0.5), {}
+    terms, options = passes.KernelParams(Pattern(mask, whole_positions(mask)), dim**-0.5), {}
     if every_term:
         blocks = np.random.default_rng(0).random((1, 2, *(-(-size // 128) for size in mask.shape[2:]))) < 0.7
         visible = visible & reference.dense_from_blocks(blocks, *mask.shape[2:])
@@ -197,7 +197,7 @@ def contenders(device, workload):
         runs["FlashAttention"] = fused(SDPBackend.FLASH_ATTENTION, workload, tensors)
         if not REHEARSAL and mask.num_queries > 1:  # Some cuDNN releases take no single query.
             runs["cuDNN"] = fused(SDPBackend.CUDNN_ATTENTION, workload, tensors)
-    own = partial(ours, device, tensors, passes.Terms(Pattern(mask, whole_positions(mask)), dim**-0.5))
+    own = partial(ours, device, tensors, passes.KernelParams(Pattern(mask, whole_positions(mask)), dim**-0.5))
     out = own(False)[0].float()
     for name, run in runs.items():
         error = (torch.cat(run(False), 2).transpose(1, 2) - out).abs().max()

@@ -44,12 +44,12 @@ def launches(tile_sizes, dim, value_dim, dtype, *, every_term):
     device = Recorder(tile_sizes)
     query, key, value, grad_out = (device.empty((2, TOKENS, 4, n), dtype) for n in (dim, dim, value_dim, value_dim))
     mask = masks.causal_document([200, TOKENS - 200])
-    terms = passes.Terms(Pattern(mask, whole_positions(mask)), 0.1)
+    terms = passes.KernelParams(Pattern(mask, whole_positions(mask)), 0.1)
     if every_term:
         three_runs = masks.FlashMask(np.tile([10, 20, 30, 40], (1, 1, TOKENS, 1)), causal=False)
         spread = np.arange(TOKENS) * 9
         pattern = Pattern(three_runs, Positions(spread, spread, spread), np.eye(36, dtype=bool)[None, None])
-        terms = passes.Terms(pattern, 0.1, 30.0, device.empty((1, 4), "float32"), True, passes.DropoutCodes(0.1))
+        terms = passes.KernelParams(pattern, 0.1, 30.0, device.empty((1, 4), "float32"), True, passes.DropoutCodes(0.1))
     out, lse = passes.forward(device, query, key, value, terms, float32_out=every_term)
     passes.backward(device, query, key, value, out, lse, grad_out, terms, float32_out=every_term)
     return device.launches

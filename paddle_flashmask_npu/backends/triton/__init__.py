@@ -1,7 +1,10 @@
 """Tile-skipping Triton kernels for NVIDIA GPUs.
 
-Only `backend` imports Paddle, and it loads on first use. So the kernels, their tables and their launcher serve
-any framework that can give an address, strides and a stream.
+A call goes through ``backend.py`` (refusals, and the check at first use), ``adapter.py`` (Paddle's tensors as
+addresses), ``passes.py`` (the kernels' arguments, with the tables of ``tables.py``) and ``cuda.py`` (the launch).
+
+From ``passes.py`` on, nothing imports Paddle. So the kernels, their tables and their launcher serve any framework that
+can give an address, strides and a stream.
 """
 
 import lazy_loader

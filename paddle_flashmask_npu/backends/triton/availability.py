@@ -4,10 +4,11 @@ from importlib import import_module
 from importlib.util import find_spec
 
 _RELEASES = ("3.6", "3.7", "3.8", "3.9")
-"""Those whose way of passing arguments to a kernel the launcher is known to match."""
+"""The releases of Triton whose way of passing arguments to a kernel the launcher is known to match."""
 
 
 def unavailable() -> str | None:
+    """Return why the backend can't run here, or None if a known Triton and NVIDIA's driver are both there."""
     if find_spec("triton") is None:
         return "Triton is not installed (this package's [triton] extra brings it)"
     version = import_module("triton").__version__

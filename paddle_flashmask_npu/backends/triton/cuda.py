@@ -6,11 +6,11 @@ That also spares users the C compiler that its launcher needs.
 """
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_int32, c_int64, c_uint, c_void_p
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -23,7 +23,14 @@ SCRATCH_POINTERS = 2
 
 _LIBRARY = "libcuda.so.1"
 _SCALARS: dict[str, Any] = {"i32": c_int32, "i64": c_int64, "fp32": c_float}
-_DEVICE_MAJOR, _DEVICE_MINOR, _DEVICE_MAX_SHARED_BYTES, _FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 75, 76, 97, 8
+_WARP_THREADS = 32
+
+# The numbers that cuda.h gives these attributes.
+_DEVICE_MAJOR = 75
+_DEVICE_MINOR = 76
+_DEVICE_MAX_SHARED_BYTES = 97
+_FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
+
 _PROTOTYPES: dict[str, list[Any]] = {
     "cuInit": [c_uint],
     "cuGetErrorName": [c_int, POINTER(c_char_p)],
@@ -43,9 +50,16 @@ class CudaError(RuntimeError):
     """A call to the driver failed."""
 
 
+class _LoadedKernel(NamedTuple):
+    function: c_void_p
+    threads: int
+    shared_bytes: int
+
+
 def compile_launch(launch: Launch, capability: int) -> Any:
-    """Triton's compiled kernel. This needs no GPU, and Triton keeps the result on disk."""
-    names, arguments = launch.kernel.arg_names, launch.arguments
+    """Return Triton's compiled kernel for a launch. This needs no GPU, and Triton keeps the result on disk."""
+    names = launch.kernel.arg_names
+    arguments = launch.arguments
     signature = {name: arguments[name].type if name in arguments else "constexpr" for name in names}
     hints = {
         (names.index(name),): [["tt.divisibility", argument.multiple_of]]
@@ -54,10 +68,10 @@ def compile_launch(launch: Launch, capability: int) -> Any:
     }
     return triton.compile(
         ASTSource(launch.kernel, signature, launch.constants, hints),
-        target=GPUTarget("cuda", capability, 32),
+        target=GPUTarget("cuda", capability, _WARP_THREADS),
         options={
-            "num_warps": launch.size.warps,
-            "num_stages": launch.size.stages,
+            "num_warps": launch.size.num_warps,
+            "num_stages": launch.size.num_stages,
             "enable_fp_fusion": True,
             "maxnreg": 255,  # Without a figure, ptxas may give a crowded kernel 32 registers and spill all the rest.
         },
@@ -68,32 +82,40 @@ class Gpu:
     """One GPU's primary context, which is the one that Paddle and PyTorch use, and the kernels loaded into it."""
 
     def __init__(self, ordinal: int) -> None:
-        device, major, minor, shared, self._context = c_int(), c_int(), c_int(), c_int(), c_void_p()
+        device = c_int()
         _call("cuInit", 0)
         _call("cuDeviceGet", byref(device), ordinal)
-        _call("cuDeviceGetAttribute", byref(major), _DEVICE_MAJOR, device)
-        _call("cuDeviceGetAttribute", byref(minor), _DEVICE_MINOR, device)
-        _call("cuDeviceGetAttribute", byref(shared), _DEVICE_MAX_SHARED_BYTES, device)
+        self.capability = 10 * _device_attribute(device, _DEVICE_MAJOR) + _device_attribute(device, _DEVICE_MINOR)
+        self._shared_bytes = _device_attribute(device, _DEVICE_MAX_SHARED_BYTES)
+        self._context = c_void_p()
         _call("cuDevicePrimaryCtxRetain", byref(self._context), device)
-        self.capability, self._shared_bytes = 10 * major.value + minor.value, shared.value
-        self._loaded: dict[Any, tuple[c_void_p, int, int]] = {}
+        # A kernel is never unloaded, as a stream may still run it. Only a new kind of call adds one.
+        self._loaded: dict[Hashable, _LoadedKernel] = {}
 
     def start(self, launch: Launch, stream: int) -> None:
         """Queue the kernel on a stream of this GPU, from any thread, and return at once."""
         arguments = launch.arguments.values()
-        variant = (launch.kernel, launch.size, *launch.constants.values(), *(argument[1:] for argument in arguments))
+        signature = tuple((argument.type, argument.multiple_of) for argument in arguments)
+        variant = (launch.kernel, launch.size, tuple(launch.constants.values()), signature)
+
+        # The driver takes an array that holds the address of each argument's value.
         values = [_SCALARS.get(argument.type, c_void_p)(argument.value) for argument in arguments]
         values += [c_void_p()] * SCRATCH_POINTERS
         addresses = (c_void_p * len(values))(*map(ctypes.addressof, values))
-        with self._current():
+
+        with self._own_context():
             if variant not in self._loaded:
                 self._loaded[variant] = self._load(launch)
-            function, threads, shared = self._loaded[variant]
-            _call("cuLaunchKernel", function, launch.programs, 1, 1, threads, 1, 1, shared, stream, addresses, None)
+            kernel = self._loaded[variant]
+            grid = (launch.programs, 1, 1)
+            block = (kernel.threads, 1, 1)
+            _call("cuLaunchKernel", kernel.function, *grid, *block, kernel.shared_bytes, stream, addresses, None)
 
-    def _load(self, launch: Launch) -> tuple[c_void_p, int, int]:
-        """The function, its threads and its bytes of shared memory."""
-        compiled, module, function = self._compile_to_fit(launch), c_void_p(), c_void_p()
+    def _load(self, launch: Launch) -> _LoadedKernel:
+        """Compile a launch's kernel, and load it into the current context."""
+        compiled = self._compile_to_fit(launch)
+        module = c_void_p()
+        function = c_void_p()
         try:
             _call("cuModuleLoadData", byref(module), compiled.asm["cubin"])
             _call("cuModuleGetFunction", byref(function), module, compiled.metadata.name.encode())
@@ -104,19 +126,24 @@ class Gpu:
                 f"{compiled.metadata.shared} bytes of shared memory. If the driver is older than that Triton's CUDA, "
                 "update it or install Triton 3.6; backend='portable' needs neither"
             ) from None
-        return function, 32 * compiled.metadata.num_warps, compiled.metadata.shared
+        threads = _WARP_THREADS * compiled.metadata.num_warps
+        return _LoadedKernel(function=function, threads=threads, shared_bytes=compiled.metadata.shared)
 
     def _compile_to_fit(self, launch: Launch) -> Any:
-        """What a kernel needs varies with the GPU and with Triton's release. A shallower pipeline needs less."""
-        for stages in range(launch.size.stages, 0, -1):
-            compiled = compile_launch(launch._replace(size=launch.size._replace(stages=stages)), self.capability)
+        """Compile with the deepest pipeline, up to the launch's own, that fits this GPU's shared memory.
+
+        What a kernel needs varies with the GPU and with Triton's release. A shallower pipeline needs less.
+        """
+        for stages in range(launch.size.num_stages, 0, -1):
+            size = launch.size._replace(num_stages=stages)
+            compiled = compile_launch(launch._replace(size=size), self.capability)
             if compiled.metadata.shared <= self._shared_bytes:
                 break
         return compiled
 
     @contextmanager
-    def _current(self) -> Iterator[None]:
-        # The calling thread may have no context, or that of another GPU, which it must get back.
+    def _own_context(self) -> Iterator[None]:
+        """Make this GPU's context the thread's. The thread may have none, or another GPU's, which it gets back."""
         _call("cuCtxPushCurrent_v2", self._context)
         try:
             yield
@@ -126,6 +153,7 @@ class Gpu:
 
 @cache
 def driver_problem() -> str | None:
+    """Return why NVIDIA's driver can't be used, or None if it can."""
     try:
         _call("cuInit", 0)
     except (OSError, CudaError) as error:
@@ -135,13 +163,21 @@ def driver_problem() -> str | None:
 
 @cache
 def _driver() -> ctypes.CDLL:
+    """Load NVIDIA's driver, with the argument types of the functions that we call."""
     library = ctypes.CDLL(_LIBRARY)
     for name, argument_types in _PROTOTYPES.items():
         getattr(library, name).argtypes = argument_types
     return library
 
 
+def _device_attribute(device: c_int, attribute: int) -> int:
+    value = c_int()
+    _call("cuDeviceGetAttribute", byref(value), attribute, device)
+    return value.value
+
+
 def _call(name: str, *arguments: Any) -> None:
+    """Call a function of the driver, and raise `CudaError` if it fails."""
     if status := getattr(_driver(), name)(*arguments):
         text = c_char_p()
         _driver().cuGetErrorName(status, byref(text))

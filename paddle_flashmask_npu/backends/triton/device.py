@@ -7,17 +7,17 @@ from numpy.typing import NDArray
 
 from .tile_sizes import MAX_SIDE, TileSize, TileSizes
 
-_ELEMENTS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "int32": "i32", "int8": "i8"}
+_TRITON_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "int32": "i32", "int8": "i8"}
 
 
 class Array(NamedTuple):
-    """Memory on a device."""
+    """An array in a device's memory."""
 
     address: int
     dtype: str
     shape: Sequence[int]
     strides: Sequence[int]
-    """In elements."""
+    """These count elements, not bytes."""
     owner: Any = None
     """The framework's tensor, which keeps the memory alive."""
 
@@ -27,41 +27,54 @@ class Argument(NamedTuple):
 
     value: int | float
     type: str
-    """As Triton writes it: ``i32``, ``fp32``, ``*bf16``."""
+    """The type as Triton writes it: ``i32``, ``fp32``, ``*bf16``."""
     multiple_of: int = 1
+    """The compiler is promised that the value is a multiple of this."""
 
 
 def pointer(array: Array) -> Argument:
-    return Argument(array.address, f"*{_ELEMENTS[array.dtype]}", 1 if array.address % 16 else 16)
+    """Return an array's address as an argument. An address that is a multiple of 16 allows wide loads."""
+    aligned = array.address % 16 == 0
+    return Argument(value=array.address, type=f"*{_TRITON_TYPES[array.dtype]}", multiple_of=16 if aligned else 1)
 
 
 def stride(elements: int, *, within_tile: bool = False) -> Argument:
-    """Offsets within a tile are the only ones in 32 bits, and only if they fit. Multiples of 8 allow wide loads."""
-    narrow = within_tile and abs(elements) * MAX_SIDE < 2**31
-    return Argument(elements, "i32" if narrow else "i64", 1 if elements % 8 else 8)
+    """Return a stride as an argument. A stride that is a multiple of 8 allows wide loads.
+
+    Strides take 64 bits. One that steps between the tokens of a tile takes only 32, if the offsets within a tile fit.
+    """
+    fits_32_bits = within_tile and abs(elements) * MAX_SIDE < 2**31
+    return Argument(value=elements, type="i32" if fits_32_bits else "i64", multiple_of=1 if elements % 8 else 8)
 
 
 class Launch(NamedTuple):
+    """All that it takes to compile a kernel and to start it once."""
+
     kernel: Any
+    """A function under ``triton.jit``."""
     programs: int
+    """The size of the grid, which has one axis."""
     size: TileSize
     arguments: dict[str, Argument]
-    """In the kernel's order."""
+    """The run-time arguments, in the kernel's order."""
     constants: dict[str, int]
+    """The ``tl.constexpr`` arguments."""
 
 
 class Device(Protocol):
-    """All its work goes on one stream, in order."""
+    """A device as the passes see it. All its work goes on one stream, in order."""
 
     def __hash__(self) -> int:
-        """Tables are kept for each device."""
+        """A device is a key of the caches that hold its uploaded tables."""
 
-    def tile_sizes(self, dim: int) -> TileSizes: ...
+    def tile_sizes(self, dim: int) -> TileSizes:
+        """Return each kernel's tile size, given the larger of the key's and the value's head dim."""
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
-        """Contiguous."""
+        """Return a new contiguous array that is not filled."""
 
     def upload(self, array: NDArray[Any]) -> Array:
-        """Contiguous."""
+        """Return a contiguous copy of a host array."""
 
-    def start(self, launch: Launch) -> None: ...
+    def start(self, launch: Launch) -> None:
+        """Queue a kernel, and return without waiting for it."""

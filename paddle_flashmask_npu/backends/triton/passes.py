@@ -4,16 +4,14 @@ Query, key, value, output and its gradient are bfloat16 or float16 ``[batch, len
 most `MAX_DIM` and a last stride of 1. The LSE and the slopes are contiguous.
 """
 
+import math
 from collections.abc import Callable, Hashable
-from functools import lru_cache
-from math import e, log2
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ...masks import FlashMask
-from ...masks.flashmask import Immutable
-from ...masks.positions import Positions
+from ..._core.cache import LruCache
+from ...masks.immutable import Immutable
 from . import tables
 from .device import Argument, Array, Device, Launch, pointer, stride
 from .kernels.backward import key_gradients, query_gradient
@@ -22,12 +20,28 @@ from .tile_sizes import MAX_SIDE, TileSize
 
 T = TypeVar("T")
 
+_LOG2_E = math.log2(math.e)
+
 _WIDEST_CAP = 1e18
 """A wider cap changes no score, and would push the kernel's quotient out of float32."""
 
+_STRIDE_PREFIXES = {
+    "query": "stride_q",
+    "key": "stride_k",
+    "value": "stride_v",
+    "out": "stride_o",
+    "grad_query": "stride_dq",
+    "grad_key": "stride_dk",
+    "grad_value": "stride_dv",
+    "grad_out": "stride_do",
+}
+"""The ``[batch, tokens, heads, dim]`` arrays. A prefix with ``b``, ``t`` or ``h`` after it names a stride argument."""
+
+_block_mask_owners = LruCache(16)
+
 
 class DropoutCodes(NamedTuple):
-    """As `backends.dropout` defines them."""
+    """The numbers that fix a dropout pattern, as `backends.dropout` defines them. The defaults drop nothing."""
 
     probability: float = 0.0
     threshold: int = 0
@@ -35,7 +49,7 @@ class DropoutCodes(NamedTuple):
     column_key: int = 0
 
 
-class Terms(NamedTuple):
+class KernelParams(NamedTuple):
     """`contract.AttentionParams`, without Paddle's types and without a bias."""
 
     pattern: tables.Pattern
@@ -48,14 +62,14 @@ class Terms(NamedTuple):
 
 
 def forward(
-    device: Device, query: Array, key: Array, value: Array, terms: Terms, *, float32_out: bool = False
+    device: Device, query: Array, key: Array, value: Array, params: KernelParams, *, float32_out: bool = False
 ) -> tuple[Array, Array]:
-    """The output and the LSE."""
+    """Return the output, ``[batch, queries, heads, value dim]``, and the LSE, float32 ``[batch, heads, queries]``."""
     batch, queries, heads, _ = query.shape
     out = device.empty((batch, queries, heads, value.shape[3]), "float32" if float32_out else query.dtype)
     lse = device.empty((batch, heads, queries), "float32")
-    call = _Call(device, terms, query, key, value, out=out, lse=lse)
-    call.start(attend, call.sizes.forward)
+    launcher = _Launcher(device, params, query=query, key=key, value=value, out=out, lse=lse)
+    launcher.start(attend, launcher.tile_sizes.forward)
     return out, lse
 
 
@@ -67,133 +81,183 @@ def backward(
     out: Array,
     lse: Array,
     grad_out: Array,
-    terms: Terms,
+    params: KernelParams,
     *,
     float32_out: bool = False,
 ) -> tuple[Array, Array, Array]:
-    """The gradients of the query, the key and the value."""
+    """Return the gradients of the query, the key and the value."""
     batch, queries, heads, _ = query.shape
-    d_query, d_key, d_value = (
-        device.empty(x.shape, "float32" if float32_out else x.dtype) for x in (query, key, value)
+    grad_dtype = "float32" if float32_out else query.dtype
+    grad_query = device.empty(query.shape, grad_dtype)
+    grad_key = device.empty(key.shape, grad_dtype)
+    grad_value = device.empty(value.shape, grad_dtype)
+    launcher = _Launcher(
+        device,
+        params,
+        query=query,
+        key=key,
+        value=value,
+        out=out,
+        lse=lse,
+        grad_out=grad_out,
+        grad_query=grad_query,
+        grad_key=grad_key,
+        grad_value=grad_value,
+        row_stats=device.empty((batch * heads, 2, tables.padded_length(queries)), "float32"),
     )
-    row_terms = device.empty((batch * heads, 2, _whole_tiles(queries)), "float32")
-    grads = {"grad_out": grad_out, "grad_query": d_query, "grad_key": d_key, "grad_value": d_value}
-    call = _Call(device, terms, query, key, value, out=out, lse=lse, row_terms=row_terms, **grads)
-    call.start(query_gradient, call.sizes.query_gradient)
-    call.start(key_gradients, call.sizes.key_gradients, by_keys=True)
-    return d_query, d_key, d_value
+    # The order matters: the first kernel fills row_stats for the second.
+    launcher.start(query_gradient, launcher.tile_sizes.query_gradient)
+    launcher.start(key_gradients, launcher.tile_sizes.key_gradients, by_keys=True)
+    return grad_query, grad_key, grad_value
 
 
-class _Call:
-    """The arguments of one pass, from which each of its kernels takes those that it names."""
+class _Launcher:
+    """Holds the arguments of one pass by name. Each of the pass's kernels takes those that it names."""
 
-    def __init__(self, device: Device, terms: Terms, query: Array, key: Array, value: Array, **others: Array) -> None:
-        batch, _, heads, dim = query.shape
-        self.sizes = device.tile_sizes(max(dim, value.shape[3]))
-        self._device, self._pattern, self._keeper = device, terms.pattern, _keeper_of(terms.pattern)
-        self._counts = batch, heads, heads // key.shape[2]
-        self._arguments = {
-            **_array_arguments(query=query, key=key, value=value, **others),
-            **self._mask_arguments(),
-            **_score_arguments(terms),
-            "heads": Argument(heads, "i32"),
-            "group": Argument(heads // key.shape[2], "i32"),
-        }
+    def __init__(self, device: Device, params: KernelParams, **arrays: Array) -> None:
+        """``arrays`` are the kernels' inputs and outputs, among them ``query``, ``key`` and ``value``."""
+        self._batch, _, self._heads, dim = arrays["query"].shape
+        _, _, kv_heads, value_dim = arrays["value"].shape
+        self._group_size = self._heads // kv_heads
+        self._device = device
+        self._pattern = params.pattern
+        self._table_owner = _table_owner(params.pattern)
+        self.tile_sizes = device.tile_sizes(max(dim, value_dim))
+
+        # An argument holds only an address, so the arrays must stay here until the kernels are queued.
+        self._arrays = arrays | self._mask_tables()
+        self._arguments = _array_arguments(self._arrays) | self._size_arguments() | _score_arguments(params)
         self._constants = {
             "DIM": dim,
-            "SPAN": _span(dim),
-            "VALUE_DIM": value.shape[3],
-            "VALUE_SPAN": _span(value.shape[3]),
-            "RUNS": terms.pattern.mask.starts.shape[2],
-            "SOFTCAP": terms.softcap is not None,
-            "ALIBI": 0 if terms.alibi_slopes is None else 1 + terms.alibi_sqrt,
-            "DROPOUT": terms.dropout is not None,
+            "BLOCK_D": _block_dim(dim),
+            "VALUE_DIM": value_dim,
+            "BLOCK_DV": _block_dim(value_dim),
+            "RUNS": params.pattern.mask.starts.shape[2],
+            "SOFTCAP": params.softcap is not None,
+            "ALIBI": _alibi_mode(params),
+            "DROPOUT": params.dropout is not None,
         }
 
     def start(self, kernel: Any, size: TileSize, *, by_keys: bool = False) -> None:
-        layout = (*self._counts, size.height, size.width, by_keys)
+        """Queue a kernel, with one program for each strip of queries, or if ``by_keys`` for each strip of keys."""
+        layout = (self._batch, self._heads, self._group_size, size.block_m, size.block_n, by_keys)
 
         def upload_schedule() -> tuple[Array, Array, bool]:
-            tasks, spans, splits_blocks = tables.schedule(self._pattern, *layout)
-            return self._device.upload(tasks), self._device.upload(spans), splits_blocks
+            schedule = tables.schedule(self._pattern, *layout)
+            return self._device.upload(schedule.tasks), self._device.upload(schedule.spans), schedule.splits_blocks
 
-        tasks, spans, splits_blocks = self._kept(layout, upload_schedule)
+        tasks, spans, splits_blocks = self._cached(layout, upload_schedule)
         offered = self._arguments | {"tasks": pointer(tasks), "spans": pointer(spans)}
-        arguments = {name: offered[name] for name in kernel.arg_names if not name.isupper()}
-        constants = self._constants | {"HEIGHT": size.height, "WIDTH": size.width, "BLOCKS": splits_blocks}
-        self._device.start(Launch(kernel, tasks.shape[0], size, arguments, constants))
-
-    def _mask_arguments(self) -> dict[str, Argument]:
-        pattern, upload = self._pattern, self._device.upload
-        mask, positions, block_mask = pattern
-        blocks = Array(0, "int8", (0, 0, 0), ())
-        if block_mask is not None:
-            blocks = self._kept("blocks", lambda: upload(pattern.each_plane(block_mask).astype(np.int8)))
-        row_ids, column_ids, diagonal = positions.derived(
-            ("triton", self._device),
-            lambda: [upload(tables.padded(ids)) for ids in (positions.rows, positions.columns, positions.diagonal)],
+        launch = Launch(
+            kernel=kernel,
+            programs=tasks.shape[0],
+            size=size,
+            arguments={name: offered[name] for name in kernel.arg_names if not name.isupper()},
+            constants=self._constants | {"BLOCK_M": size.block_m, "BLOCK_N": size.block_n, "BLOCK_MASK": splits_blocks},
         )
-        runs = self._kept("runs", lambda: upload(tables.run_bounds(pattern)))
+        self._device.start(launch)
+
+    def _mask_tables(self) -> dict[str, Array]:
+        """Return the mask's runs, the block mask and the positions on the device. Each is uploaded once."""
+        pattern = self._pattern
+        positions = pattern.positions
+        upload = self._device.upload
+
+        block_mask = Array(address=0, dtype="int8", shape=(0, 0, 0), strides=())
+        if pattern.block_mask is not None:
+            blocks = pattern.block_mask
+            block_mask = self._cached("block mask", lambda: upload(pattern.each_plane(blocks).astype(np.int8)))
+
+        def upload_positions() -> dict[str, Array]:
+            return {
+                "row_ids": upload(tables.padded(positions.rows)),
+                "column_ids": upload(tables.padded(positions.columns)),
+                "diagonal": upload(tables.padded(positions.diagonal)),
+            }
+
         return {
-            **_array_arguments(runs=runs, blocks=blocks, row_ids=row_ids, column_ids=column_ids, diagonal=diagonal),
-            "row_blocks": Argument(blocks.shape[1], "i32"),
-            "column_blocks": Argument(blocks.shape[2], "i32"),
-            "queries": Argument(mask.num_queries, "i32"),
-            "keys": Argument(mask.num_keys, "i32"),
-            "padded_queries": Argument(_whole_tiles(mask.num_queries), "i32", MAX_SIDE),
-            "padded_keys": Argument(_whole_tiles(mask.num_keys), "i32", MAX_SIDE),
+            "runs": self._cached("runs", lambda: upload(tables.run_bounds(pattern))),
+            "block_mask": block_mask,
+            **positions.derived(("triton", self._device), upload_positions),
         }
 
-    def _kept(self, name: Hashable, build: Callable[[], T]) -> T:
-        return self._keeper.derived(("triton", self._device, name), build)
+    def _size_arguments(self) -> dict[str, Argument]:
+        """Return the counts of heads, tokens and blocks that the kernels take."""
+        mask = self._pattern.mask
+        _, row_blocks, column_blocks = self._arrays["block_mask"].shape
+        return {
+            "heads": Argument(self._heads, "i32"),
+            "group_size": Argument(self._group_size, "i32"),
+            "queries": Argument(mask.num_queries, "i32"),
+            "keys": Argument(mask.num_keys, "i32"),
+            "padded_queries": Argument(tables.padded_length(mask.num_queries), "i32", multiple_of=MAX_SIDE),
+            "padded_keys": Argument(tables.padded_length(mask.num_keys), "i32", multiple_of=MAX_SIDE),
+            "row_blocks": Argument(row_blocks, "i32"),
+            "column_blocks": Argument(column_blocks, "i32"),
+        }
+
+    def _cached(self, name: Hashable, build: Callable[[], T]) -> T:
+        """Return the table of this name for this call's masks and device, and build it if it isn't kept."""
+        return self._table_owner.derived(("triton", self._device, name), build)
 
 
-def _keeper_of(pattern: tables.Pattern) -> Immutable:
-    """What holds a pattern's tables. Block masks can change at every step, so only the last few have theirs kept."""
-    mask, positions, blocks = pattern
-    return mask if blocks is None else _block_keeper(mask, positions, blocks.shape, blocks.tobytes())
+def _table_owner(pattern: tables.Pattern) -> Immutable:
+    """Return the object that keeps a pattern's tables, which is the mask unless there is a block mask.
+
+    A block mask can change at every step, so it is found by its contents, and only the last few have an owner.
+    """
+    if pattern.block_mask is None:
+        return pattern.mask
+    key = (pattern.mask, pattern.positions, pattern.block_mask.shape, pattern.block_mask.tobytes())
+    return _block_mask_owners.get(key, Immutable)
 
 
-@lru_cache(maxsize=16)
-def _block_keeper(mask: FlashMask, positions: Positions, shape: tuple[int, ...], blocks: bytes) -> Immutable:
-    return Immutable()
-
-
-def _array_arguments(**arrays: Array) -> dict[str, Argument]:
+def _array_arguments(arrays: dict[str, Array]) -> dict[str, Argument]:
+    """Return each array's address, and the batch, token and head strides of those that have them."""
     arguments = {name: pointer(array) for name, array in arrays.items()}
-    for name, array in arrays.items():
-        if len(array.shape) == 4:
-            for axis, size, elements in zip(("batch", "token", "head"), array.shape, array.strides, strict=False):
-                # An axis of one entry may have any stride, which must not cost a compile or the wide loads.
-                arguments[f"{name}_{axis}"] = stride(elements if size > 1 else 0, within_tile=axis == "token")
+    for name in arrays.keys() & _STRIDE_PREFIXES.keys():
+        array = arrays[name]
+        for axis, letter in enumerate("bth"):
+            # An axis of one entry may have any stride, which must not cost a compile or the wide loads.
+            elements = array.strides[axis] if array.shape[axis] > 1 else 0
+            arguments[_STRIDE_PREFIXES[name] + letter] = stride(elements, within_tile=letter == "t")
     return arguments
 
 
-def _score_arguments(terms: Terms) -> dict[str, Argument]:
-    cap = 0.0 if terms.softcap is None else min(terms.softcap, _WIDEST_CAP)
-    slopes, dropout = terms.alibi_slopes or Array(0, "float32", (1, 0), ()), terms.dropout or DropoutCodes()
+def _score_arguments(params: KernelParams) -> dict[str, Argument]:
+    """Return the arguments for the scale, the soft cap, ALiBi and dropout. A term that is off gets unread ones."""
+    # The kernels take exponentials in base 2, so the last factor of a logit carries log2(e).
+    cap = 0.0 if params.softcap is None else min(params.softcap, _WIDEST_CAP)
+    qk_scale = params.scale / cap if cap else params.scale * _LOG2_E
+    slopes = params.alibi_slopes or Array(address=0, dtype="float32", shape=(1, 0), strides=())
+    slope_batch, slope_heads = slopes.shape
+    dropout = params.dropout or DropoutCodes()
     return {
-        "scale": Argument(terms.scale, "fp32"),
-        "gain": Argument(terms.scale / cap if cap else terms.scale * log2(e), "fp32"),
-        "cap": Argument(cap * log2(e), "fp32"),
+        "scale": Argument(params.scale, "fp32"),
+        "qk_scale": Argument(qk_scale, "fp32"),
+        "cap": Argument(cap * _LOG2_E, "fp32"),
         "slopes": pointer(slopes)._replace(multiple_of=1),
-        "slopes_batch": Argument(slopes.shape[1] if slopes.shape[0] > 1 else 0, "i32"),
-        "first_head": Argument(terms.first_head, "i32"),
-        "row_key": Argument(_signed(dropout.row_key), "i32"),
-        "column_key": Argument(_signed(dropout.column_key), "i32"),
+        "stride_slopes": Argument(slope_heads if slope_batch > 1 else 0, "i32"),
+        "first_head": Argument(params.first_head, "i32"),
+        "row_key": Argument(_as_int32(dropout.row_key), "i32"),
+        "column_key": Argument(_as_int32(dropout.column_key), "i32"),
         "threshold": Argument(dropout.threshold, "i32"),
-        "kept_gain": Argument(1 / (1 - dropout.probability), "fp32"),
+        "dropout_scale": Argument(1 / (1 - dropout.probability), "fp32"),
     }
 
 
-def _signed(word: int) -> int:
+def _alibi_mode(params: KernelParams) -> int:
+    """Return the kernels' ``ALIBI``: 0 for none, 1 for the distance, and 2 for its root."""
+    if params.alibi_slopes is None:
+        return 0
+    return 2 if params.alibi_sqrt else 1
+
+
+def _as_int32(word: int) -> int:
+    """Return the signed integer that has the same 32 bits as an unsigned one."""
     return (word + 2**31) % 2**32 - 2**31
 
 
-def _span(dim: int) -> int:
-    """The width of a tile that holds this dim: a power of two that a matrix unit accepts."""
+def _block_dim(dim: int) -> int:
+    """Return the width of a tile that holds this head dim: a power of two, and at least the 16 of a matrix unit."""
     return max(16, 1 << (dim - 1).bit_length())
-
-
-def _whole_tiles(tokens: int) -> int:
-    return tokens + -tokens % MAX_SIDE

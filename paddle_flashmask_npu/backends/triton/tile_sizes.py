@@ -6,25 +6,34 @@ None has been timed. They start from the sizes that attention kernels in Triton 
 
 from typing import NamedTuple
 
+MIN_CAPABILITY = 80
+"""Ampere's compute capability, 8.0. Older GPUs have no bfloat16 matrix units."""
 MAX_DIM = 256
 MAX_SIDE = 128
 """Every tile's sides divide this."""
 
 
 class TileSize(NamedTuple):
-    height: int
-    width: int
-    warps: int
-    stages: int
+    """How one kernel is compiled."""
+
+    block_m: int
+    """The queries in a tile."""
+    block_n: int
+    """The keys in a tile."""
+    num_warps: int
+    num_stages: int
+    """The depth of the pipeline of loads."""
 
 
 class TileSizes(NamedTuple):
+    """A tile size for each of the three kernels."""
+
     forward: TileSize
     query_gradient: TileSize
     key_gradients: TileSize
 
 
-# By the largest head dim served.
+# Each key is the largest head dim that its sizes serve. The kernels come in the order of TileSizes.
 _HOPPER = {
     64: TileSizes(TileSize(128, 64, 4, 3), TileSize(64, 64, 4, 3), TileSize(64, 64, 4, 3)),
     128: TileSizes(TileSize(128, 64, 8, 3), TileSize(128, 64, 8, 3), TileSize(64, 128, 8, 3)),
@@ -39,5 +48,6 @@ _OTHERS = {
 
 
 def cuda_tile_sizes(capability: int, dim: int) -> TileSizes:
-    """For a compute capability such as 90, and the larger of the key's and the value's dim."""
-    return next(sizes for most, sizes in (_HOPPER if capability == 90 else _OTHERS).items() if dim <= most)
+    """Return the sizes for a compute capability such as 90, and the larger of the key's and the value's dim."""
+    sizes_by_dim = _HOPPER if capability == 90 else _OTHERS
+    return next(sizes for largest_dim, sizes in sizes_by_dim.items() if dim <= largest_dim)

@@ -6,33 +6,35 @@ from importlib.util import find_spec
 import pytest
 
 from paddle_flashmask_npu import backends
+from paddle_flashmask_npu._core.cache import LruCache
 from paddle_flashmask_npu._core.paddle_compat import full
 
 # tools/check-triton sets TRITON_INTERPRET, so that under it a missing Triton fails.
 if find_spec("triton") is None and "TRITON_INTERPRET" not in os.environ:
-    collect_ignore = ["test_contract.py", "test_cuda.py", "test_first_use.py", "test_kernels.py"]
+    collect_ignore = ["test_contract.py", "test_cuda.py", "test_selfcheck.py", "test_kernels.py"]
 
 
 @pytest.fixture
 def gpu(device, monkeypatch):
     """The stand-in that the backend launches on, or None on a real GPU. The check at first use is off."""
-    from paddle_flashmask_npu.backends.triton import backend as adapter
+    from paddle_flashmask_npu.backends.triton import adapter, selfcheck
 
-    monkeypatch.setattr(adapter, "_check_at_first_use", lambda *call: None)
+    monkeypatch.setattr(selfcheck, "check_at_first_use", lambda *call: None)
     if device == "gpu":
         return None
     if device != "cpu" or os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("needs a GPU, or TRITON_INTERPRET=1")
     from .interpreter import InterpretedGpu
 
-    interpreted, plain_array = InterpretedGpu(), adapter._array
+    interpreted = InterpretedGpu()
+    plain_array = adapter._as_array
     monkeypatch.setitem(backends.DEVICE_OF_BACKEND, "cpu", "no device")
     monkeypatch.setitem(backends.DEVICE_OF_BACKEND, "triton", "cpu")
     monkeypatch.setattr(backends.load("triton"), "unavailable", lambda: None)
-    monkeypatch.setattr(adapter, "_devices", {})
-    monkeypatch.setattr(adapter, "_gpu", lambda place: interpreted)
-    monkeypatch.setattr(adapter, "_current_stream", lambda place: 0)
-    monkeypatch.setattr(adapter, "_array", lambda *given: interpreted.allow(plain_array(*given)))
+    monkeypatch.setattr(adapter, "_devices", LruCache(1))
+    monkeypatch.setattr(adapter, "_open_gpu", lambda place: interpreted)
+    monkeypatch.setattr(adapter, "current_cuda_stream", lambda place: 0)
+    monkeypatch.setattr(adapter, "_as_array", lambda *given: interpreted.allow(plain_array(*given)))
     monkeypatch.setattr(adapter, "empty", lambda shape, *rest: full(shape, float("nan"), *rest))
     return interpreted
 

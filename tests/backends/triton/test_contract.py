@@ -11,8 +11,7 @@ from paddle_flashmask_npu.backends import triton as backend
 from paddle_flashmask_npu.backends.contract import AttentionParams
 from paddle_flashmask_npu.backends.dropout import Dropout
 from paddle_flashmask_npu.backends.merge import merge
-from paddle_flashmask_npu.backends.triton import backend as adapter
-from paddle_flashmask_npu.backends.triton import passes
+from paddle_flashmask_npu.backends.triton import adapter, passes
 from paddle_flashmask_npu.backends.triton.device import Array
 from paddle_flashmask_npu.backends.triton.tables import Pattern
 from paddle_flashmask_npu.masks.positions import Positions, whole_positions
@@ -120,8 +119,8 @@ def test_offsets_past_32_bits(interpreted, shape, strides):
     spread[:] = np.random.default_rng(0).standard_normal(shape)
     tokens = interpreted.allow(Array(memory.ctypes.data, "float16", shape, strides, memory))
 
-    device, mask = adapter._device(paddle.CPUPlace()), fm.masks.sliding_window(shape[1], 5)
-    terms = passes.Terms(Pattern(mask, whole_positions(mask)), 0.25)
+    device, mask = adapter.device_of(paddle.CPUPlace()), fm.masks.sliding_window(shape[1], 5)
+    terms = passes.KernelParams(Pattern(mask, whole_positions(mask)), 0.25)
 
     def results(x):
         out, lse = passes.forward(device, x, x, x, terms)

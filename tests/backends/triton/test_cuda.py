@@ -42,7 +42,9 @@ def seen(use_library, tmp_path, monkeypatch):
     use_library(library)
 
     def compiled(launch, capability):
-        metadata = SimpleNamespace(name="kernel", shared=35_000 * launch.size.stages, num_warps=launch.size.warps)
+        metadata = SimpleNamespace(
+            name="kernel", shared=35_000 * launch.size.num_stages, num_warps=launch.size.num_warps
+        )
         return SimpleNamespace(asm={"cubin": b"\x7fELF\0" + launch.kernel}, metadata=metadata)
 
     monkeypatch.setattr(cuda, "compile_launch", compiled)
@@ -52,7 +54,7 @@ def seen(use_library, tmp_path, monkeypatch):
 def launch(*, image=b"good", address=2**45, narrow=-7, height=64, stages=2):
     given = pointer(Array(address, "float16", (), ())), Argument(narrow, "i32"), stride(2**40), Argument(0.375, "fp32")
     return Launch(
-        image, 70_001, TileSize(height, 64, 8, stages), dict(zip("abcd", given, strict=True)), {"HEIGHT": height}
+        image, 70_001, TileSize(height, 64, 8, stages), dict(zip("abcd", given, strict=True)), {"BLOCK_M": height}
     )
 
 

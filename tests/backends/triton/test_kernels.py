@@ -131,7 +131,7 @@ def test_a_hidden_key_changes_nothing_however_large():
 
 def test_only_live_tiles_are_computed(interpreted):
     run(random_inputs(np.random.default_rng(0), 512, heads=1, dtype="float16"), fm.masks.document([128] * 4))
-    tiles = [4 * 128**2 // (launch.size.height * launch.size.width) for launch in interpreted.launches]
+    tiles = [4 * 128**2 // (launch.size.block_m * launch.size.block_n) for launch in interpreted.launches]
     assert interpreted.products == np.dot(tiles, [2, 3, 4])
 
 

@@ -1,147 +1,165 @@
-"""The gradients: first the queries', over strips of queries, then the keys' and values', over strips of keys."""
+"""The backward kernels: first the queries' gradient, and then the keys' and values'.
+
+With ``probs = exp(logits - lse)``, ``d_probs = grad_out . v`` and ``delta = grad_out . out``, a score's gradient is
+``d_scores = probs * (d_probs - delta)``. The package's docstring lists the arguments.
+"""
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
 import triton.language as tl
 
-from .parts import LOG2_E, kept_in, load_tile, logits_of, read_task, store_tile, visible_in
+from .parts import LOG2_E, dropout_keeps, load_tile, read_task, store_tile, tile_logits, visible_pairs
 
 
 @triton.jit
 def query_gradient(
-    query, query_batch, query_token, query_head,
-    key, key_batch, key_token, key_head,
-    value, value_batch, value_token, value_head,
-    out, out_batch, out_token, out_head, lse,
-    grad_out, grad_out_batch, grad_out_token, grad_out_head,
-    grad_query, grad_query_batch, grad_query_token, grad_query_head,
-    row_terms, padded_queries, tasks, spans, queries, keys, heads, group,
-    runs, padded_keys, blocks, row_blocks, column_blocks, row_ids, column_ids, diagonal,
-    scale, gain, cap, slopes, slopes_batch, first_head, row_key, column_key, threshold, kept_gain,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-    DIM: tl.constexpr, SPAN: tl.constexpr, VALUE_DIM: tl.constexpr, VALUE_SPAN: tl.constexpr,
-    RUNS: tl.constexpr, BLOCKS: tl.constexpr, SOFTCAP: tl.constexpr, ALIBI: tl.constexpr, DROPOUT: tl.constexpr,
+    query, stride_qb, stride_qt, stride_qh,
+    key, stride_kb, stride_kt, stride_kh,
+    value, stride_vb, stride_vt, stride_vh,
+    out, stride_ob, stride_ot, stride_oh, lse,
+    grad_out, stride_dob, stride_dot, stride_doh,
+    grad_query, stride_dqb, stride_dqt, stride_dqh,
+    row_stats, padded_queries, tasks, spans, queries, keys, heads, group_size,
+    runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids, diagonal,
+    scale, qk_scale, cap, slopes, stride_slopes, first_head, row_key, column_key, threshold, dropout_scale,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    DIM: tl.constexpr, BLOCK_D: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DV: tl.constexpr,
+    RUNS: tl.constexpr, BLOCK_MASK: tl.constexpr, SOFTCAP: tl.constexpr, ALIBI: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
-    """Also fills ``row_terms``, for `key_gradients`."""
-    batch, head, strip, plane, bounds = read_task(tasks, tl.program_id(0))
-    first_row = strip * HEIGHT
-    rows = first_row + tl.arange(0, HEIGHT)
-    query += batch * query_batch + head * query_head
-    key += batch * key_batch + head // group * key_head
-    value += batch * value_batch + head // group * value_head
-    out += batch * out_batch + head * out_head
-    grad_out += batch * grad_out_batch + head * grad_out_head
-    slopes += batch * slopes_batch + head
-    q = load_tile(query, first_row, query_token, queries, HEIGHT, DIM, SPAN, True)
-    o = load_tile(out, first_row, out_token, queries, HEIGHT, VALUE_DIM, VALUE_SPAN, True)
-    d_out = load_tile(grad_out, first_row, grad_out_token, queries, HEIGHT, VALUE_DIM, VALUE_SPAN, True)
+    """Write the gradient of ``BLOCK_M`` queries of one head, and their base-2 LSE and delta for `key_gradients`."""
+    batch, head, strip, plane, span_bounds = read_task(tasks, tl.program_id(0))
+    first_row = strip * BLOCK_M
+    rows = first_row + tl.arange(0, BLOCK_M)
+    query += batch * stride_qb + head * stride_qh
+    key += batch * stride_kb + head // group_size * stride_kh
+    value += batch * stride_vb + head // group_size * stride_vh
+    out += batch * stride_ob + head * stride_oh
+    grad_out += batch * stride_dob + head * stride_doh
+    slopes += batch * stride_slopes + head
+    q = load_tile(query, first_row, stride_qt, queries, BLOCK_M, DIM, BLOCK_D, RAGGED=True)
+    out_tile = load_tile(out, first_row, stride_ot, queries, BLOCK_M, VALUE_DIM, BLOCK_DV, RAGGED=True)
+    d_out = load_tile(grad_out, first_row, stride_dot, queries, BLOCK_M, VALUE_DIM, BLOCK_DV, RAGGED=True)
 
     row_lse = tl.load(lse + (batch * heads + head) * queries + rows, mask=rows < queries, other=0.0) * LOG2_E
-    expected = tl.sum(o.to(tl.float32) * d_out.to(tl.float32), 1)
-    row_terms += (batch * heads + head) * 2 * padded_queries
-    tl.store(row_terms + rows, row_lse)
-    tl.store(row_terms + padded_queries + rows, expected)
+    delta = tl.sum(out_tile.to(tl.float32) * d_out.to(tl.float32), 1)
+    row_stats += (batch * heads + head) * 2 * padded_queries
+    tl.store(row_stats + rows, row_lse)
+    tl.store(row_stats + padded_queries + rows, delta)
 
-    d_query = tl.zeros([HEIGHT, SPAN], tl.float32)
+    dq = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    # The loop is compiled twice: for whole tiles, with no masking and no bounds checks, and for the others.
     for masked in tl.static_range(2):
-        for span in range(tl.load(bounds + masked), tl.load(bounds + masked + 1)):
+        for span in range(tl.load(span_bounds + masked), tl.load(span_bounds + masked + 1)):
             for tile in range(tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)):
-                first_column = tile * WIDTH
-                columns = first_column + tl.arange(0, WIDTH)
-                k = load_tile(key, first_column, key_token, keys, WIDTH, DIM, SPAN, masked)
-                v = load_tile(value, first_column, value_token, keys, WIDTH, VALUE_DIM, VALUE_SPAN, masked)
-                logits, cap_slope = logits_of(
-                    tl.dot(q, tl.trans(k)), rows, columns, gain, cap, slopes, diagonal, column_ids,
-                    SOFTCAP, ALIBI, False,
-                )  # fmt: skip
-                weights = tl.exp2(logits - row_lse[:, None]) * cap_slope
-                d_weights = tl.dot(d_out, tl.trans(v))
+                first_column = tile * BLOCK_N
+                columns = first_column + tl.arange(0, BLOCK_N)
+                k = load_tile(key, first_column, stride_kt, keys, BLOCK_N, DIM, BLOCK_D, RAGGED=masked)
+                v = load_tile(value, first_column, stride_vt, keys, BLOCK_N, VALUE_DIM, BLOCK_DV, RAGGED=masked)
+                qk = tl.dot(q, tl.trans(k))
+                logits, cap_derivative = tile_logits(
+                    qk, rows, columns, qk_scale, cap, slopes, diagonal, column_ids, SOFTCAP, ALIBI, KEYS_FIRST=False
+                )
+                capped_probs = tl.exp2(logits - row_lse[:, None]) * cap_derivative
+                d_probs = tl.dot(d_out, tl.trans(v))
                 if DROPOUT:
-                    kept = kept_in(
+                    kept = dropout_keeps(
                         batch, first_head + head, rows, columns, row_ids, column_ids, row_key, column_key, threshold,
-                        False,
+                        KEYS_FIRST=False,
                     )  # fmt: skip
-                    d_weights = tl.where(kept, d_weights * kept_gain, 0.0)
-                d_scores = weights * (d_weights - expected[:, None])
+                    d_probs = tl.where(kept, d_probs * dropout_scale, 0.0)
+                d_scores = capped_probs * (d_probs - delta[:, None])
                 if masked:
-                    visible = visible_in(
-                        plane, rows, columns, runs, padded_keys, blocks, row_blocks, column_blocks, row_ids, column_ids,
-                        RUNS, BLOCKS, False,
+                    visible = visible_pairs(
+                        plane, rows, columns, runs, padded_keys, block_mask, row_blocks, column_blocks,
+                        row_ids, column_ids, RUNS, BLOCK_MASK, KEYS_FIRST=False,
                     )  # fmt: skip
                     d_scores = tl.where(visible, d_scores, 0.0)
-                d_query = tl.dot(d_scores.to(k.dtype), k, d_query)
+                dq = tl.dot(d_scores.to(k.dtype), k, dq)
 
-    grad_query += batch * grad_query_batch + head * grad_query_head
-    store_tile(grad_query, first_row, grad_query_token, queries, d_query * scale, HEIGHT, DIM, SPAN)
+    grad_query += batch * stride_dqb + head * stride_dqh
+    store_tile(grad_query, first_row, stride_dqt, queries, dq * scale, BLOCK_M, DIM, BLOCK_D)
 
 
 @triton.jit
 def key_gradients(
-    query, query_batch, query_token, query_head,
-    key, key_batch, key_token, key_head,
-    value, value_batch, value_token, value_head,
-    grad_out, grad_out_batch, grad_out_token, grad_out_head,
-    grad_key, grad_key_batch, grad_key_token, grad_key_head,
-    grad_value, grad_value_batch, grad_value_token, grad_value_head,
-    row_terms, padded_queries, tasks, spans, queries, keys, heads, group,
-    runs, padded_keys, blocks, row_blocks, column_blocks, row_ids, column_ids, diagonal,
-    scale, gain, cap, slopes, slopes_batch, first_head, row_key, column_key, threshold, kept_gain,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-    DIM: tl.constexpr, SPAN: tl.constexpr, VALUE_DIM: tl.constexpr, VALUE_SPAN: tl.constexpr,
-    RUNS: tl.constexpr, BLOCKS: tl.constexpr, SOFTCAP: tl.constexpr, ALIBI: tl.constexpr, DROPOUT: tl.constexpr,
+    query, stride_qb, stride_qt, stride_qh,
+    key, stride_kb, stride_kt, stride_kh,
+    value, stride_vb, stride_vt, stride_vh,
+    grad_out, stride_dob, stride_dot, stride_doh,
+    grad_key, stride_dkb, stride_dkt, stride_dkh,
+    grad_value, stride_dvb, stride_dvt, stride_dvh,
+    row_stats, padded_queries, tasks, spans, queries, keys, heads, group_size,
+    runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids, diagonal,
+    scale, qk_scale, cap, slopes, stride_slopes, first_head, row_key, column_key, threshold, dropout_scale,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    DIM: tl.constexpr, BLOCK_D: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DV: tl.constexpr,
+    RUNS: tl.constexpr, BLOCK_MASK: tl.constexpr, SOFTCAP: tl.constexpr, ALIBI: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
-    """A program does one task for each query head of its key head. Its tiles lie ``[keys, queries]``."""
-    first_task = tl.program_id(0) * group
-    batch, leader, strip, _plane, _bounds = read_task(tasks, first_task)
-    kv_head, first_column = leader // group, strip * WIDTH
-    columns = first_column + tl.arange(0, WIDTH)
-    key += batch * key_batch + kv_head * key_head
-    value += batch * value_batch + kv_head * value_head
-    k = load_tile(key, first_column, key_token, keys, WIDTH, DIM, SPAN, True)
-    v = load_tile(value, first_column, value_token, keys, WIDTH, VALUE_DIM, VALUE_SPAN, True)
+    """Write the gradients of ``BLOCK_N`` keys and values of one key head, summed over its query heads.
 
-    d_key, d_value = tl.zeros([WIDTH, SPAN], tl.float32), tl.zeros([WIDTH, VALUE_SPAN], tl.float32)
+    The program has one task for each of those query heads. Its tiles lie ``[keys, queries]``.
+    """
+    first_task = tl.program_id(0) * group_size
+    batch, first_query_head, strip, _plane, _span_bounds = read_task(tasks, first_task)
+    kv_head = first_query_head // group_size
+    first_column = strip * BLOCK_N
+    columns = first_column + tl.arange(0, BLOCK_N)
+    key += batch * stride_kb + kv_head * stride_kh
+    value += batch * stride_vb + kv_head * stride_vh
+    k = load_tile(key, first_column, stride_kt, keys, BLOCK_N, DIM, BLOCK_D, RAGGED=True)
+    v = load_tile(value, first_column, stride_vt, keys, BLOCK_N, VALUE_DIM, BLOCK_DV, RAGGED=True)
+
+    dk = tl.zeros([BLOCK_N, BLOCK_D], tl.float32)
+    dv = tl.zeros([BLOCK_N, BLOCK_DV], tl.float32)
+    # The loop is compiled twice: for whole tiles, with no masking and no bounds checks, and for the others.
     for masked in tl.static_range(2):
-        for task in range(first_task, first_task + group):
-            _batch, head, _strip, plane, bounds = read_task(tasks, task)
-            own_query = query + batch * query_batch + head * query_head
-            own_grad_out = grad_out + batch * grad_out_batch + head * grad_out_head
-            own_terms = row_terms + (batch * heads + head) * 2 * padded_queries
-            own_slope = slopes + batch * slopes_batch + head
-            for span in range(tl.load(bounds + masked), tl.load(bounds + masked + 1)):
+        for task in range(first_task, first_task + group_size):
+            _batch, head, _strip, plane, span_bounds = read_task(tasks, task)
+            head_query = query + batch * stride_qb + head * stride_qh
+            head_grad_out = grad_out + batch * stride_dob + head * stride_doh
+            head_stats = row_stats + (batch * heads + head) * 2 * padded_queries
+            head_slope = slopes + batch * stride_slopes + head
+            for span in range(tl.load(span_bounds + masked), tl.load(span_bounds + masked + 1)):
                 for tile in range(tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)):
-                    first_row = tile * HEIGHT
-                    rows = first_row + tl.arange(0, HEIGHT)
-                    q = load_tile(own_query, first_row, query_token, queries, HEIGHT, DIM, SPAN, masked)
+                    first_row = tile * BLOCK_M
+                    rows = first_row + tl.arange(0, BLOCK_M)
+                    q = load_tile(head_query, first_row, stride_qt, queries, BLOCK_M, DIM, BLOCK_D, RAGGED=masked)
                     d_out = load_tile(
-                        own_grad_out, first_row, grad_out_token, queries, HEIGHT, VALUE_DIM, VALUE_SPAN, masked
+                        head_grad_out, first_row, stride_dot, queries, BLOCK_M, VALUE_DIM, BLOCK_DV, RAGGED=masked
                     )
-                    logits, cap_slope = logits_of(
-                        tl.dot(k, tl.trans(q)), rows, columns, gain, cap, own_slope, diagonal, column_ids,
-                        SOFTCAP, ALIBI, True,
+                    qk = tl.dot(k, tl.trans(q))
+                    logits, cap_derivative = tile_logits(
+                        qk, rows, columns, qk_scale, cap, head_slope, diagonal, column_ids,
+                        SOFTCAP, ALIBI, KEYS_FIRST=True,
                     )  # fmt: skip
-                    weights = tl.exp2(logits - tl.load(own_terms + rows)[None, :])
+                    row_lse = tl.load(head_stats + rows)
+                    probs = tl.exp2(logits - row_lse[None, :])
                     if masked:
-                        visible = visible_in(
-                            plane, rows, columns, runs, padded_keys, blocks, row_blocks, column_blocks,
-                            row_ids, column_ids, RUNS, BLOCKS, True,
+                        visible = visible_pairs(
+                            plane, rows, columns, runs, padded_keys, block_mask, row_blocks, column_blocks,
+                            row_ids, column_ids, RUNS, BLOCK_MASK, KEYS_FIRST=True,
                         )  # fmt: skip
-                        weights = tl.where(visible, weights, 0.0)
-                    d_weights, kept_weights = tl.dot(v, tl.trans(d_out)), weights
-                    if DROPOUT:
-                        kept = kept_in(
-                            batch, first_head + head, rows, columns, row_ids, column_ids, row_key, column_key,
-                            threshold, True,
-                        )  # fmt: skip
-                        d_weights = tl.where(kept, d_weights * kept_gain, 0.0)
-                        kept_weights = tl.where(kept, weights, 0.0)
-                    d_value = tl.dot(kept_weights.to(q.dtype), d_out, d_value)
-                    d_scores = weights * cap_slope * (d_weights - tl.load(own_terms + padded_queries + rows)[None, :])
-                    if masked:  # A weight of 0 doesn't hide a product that overflowed.
-                        d_scores = tl.where(visible, d_scores, 0.0)
-                    d_key = tl.dot(d_scores.to(q.dtype), q, d_key)
+                        probs = tl.where(visible, probs, 0.0)
 
-    grad_key += batch * grad_key_batch + kv_head * grad_key_head
-    grad_value += batch * grad_value_batch + kv_head * grad_value_head
-    store_tile(grad_key, first_column, grad_key_token, keys, d_key * scale, WIDTH, DIM, SPAN)
-    store_tile(grad_value, first_column, grad_value_token, keys, d_value * kept_gain, WIDTH, VALUE_DIM, VALUE_SPAN)
+                    d_probs = tl.dot(v, tl.trans(d_out))
+                    kept_probs = probs
+                    if DROPOUT:
+                        kept = dropout_keeps(
+                            batch, first_head + head, rows, columns, row_ids, column_ids, row_key, column_key,
+                            threshold, KEYS_FIRST=True,
+                        )  # fmt: skip
+                        d_probs = tl.where(kept, d_probs * dropout_scale, 0.0)
+                        kept_probs = tl.where(kept, probs, 0.0)
+                    dv = tl.dot(kept_probs.to(q.dtype), d_out, dv)
+
+                    capped_probs = probs * cap_derivative
+                    delta = tl.load(head_stats + padded_queries + rows)
+                    d_scores = capped_probs * (d_probs - delta[None, :])
+                    if masked:  # A probability of 0 doesn't hide a product that overflowed.
+                        d_scores = tl.where(visible, d_scores, 0.0)
+                    dk = tl.dot(d_scores.to(q.dtype), q, dk)
+
+    grad_key += batch * stride_dkb + kv_head * stride_dkh
+    grad_value += batch * stride_dvb + kv_head * stride_dvh
+    store_tile(grad_key, first_column, stride_dkt, keys, dk * scale, BLOCK_N, DIM, BLOCK_D)
+    store_tile(grad_value, first_column, stride_dvt, keys, dv * dropout_scale, BLOCK_N, VALUE_DIM, BLOCK_DV)

@@ -1,68 +1,75 @@
-"""The output and the LSE, by online softmax over one strip of queries."""
+"""The forward kernel. The package's docstring lists its arguments."""
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
 import triton.language as tl
 
-from .parts import LOG2_E, kept_in, load_tile, logits_of, read_task, store_tile, visible_in
+from .parts import LOG2_E, dropout_keeps, load_tile, read_task, store_tile, tile_logits, visible_pairs
 
 
 @triton.jit
 def attend(
-    query, query_batch, query_token, query_head,
-    key, key_batch, key_token, key_head,
-    value, value_batch, value_token, value_head,
-    out, out_batch, out_token, out_head, lse,
-    tasks, spans, queries, keys, heads, group,
-    runs, padded_keys, blocks, row_blocks, column_blocks, row_ids, column_ids, diagonal,
-    gain, cap, slopes, slopes_batch, first_head, row_key, column_key, threshold, kept_gain,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-    DIM: tl.constexpr, SPAN: tl.constexpr, VALUE_DIM: tl.constexpr, VALUE_SPAN: tl.constexpr,
-    RUNS: tl.constexpr, BLOCKS: tl.constexpr, SOFTCAP: tl.constexpr, ALIBI: tl.constexpr, DROPOUT: tl.constexpr,
+    query, stride_qb, stride_qt, stride_qh,
+    key, stride_kb, stride_kt, stride_kh,
+    value, stride_vb, stride_vt, stride_vh,
+    out, stride_ob, stride_ot, stride_oh, lse,
+    tasks, spans, queries, keys, heads, group_size,
+    runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids, diagonal,
+    qk_scale, cap, slopes, stride_slopes, first_head, row_key, column_key, threshold, dropout_scale,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    DIM: tl.constexpr, BLOCK_D: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DV: tl.constexpr,
+    RUNS: tl.constexpr, BLOCK_MASK: tl.constexpr, SOFTCAP: tl.constexpr, ALIBI: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
-    batch, head, strip, plane, bounds = read_task(tasks, tl.program_id(0))
-    first_row = strip * HEIGHT
-    rows = first_row + tl.arange(0, HEIGHT)
-    query += batch * query_batch + head * query_head
-    key += batch * key_batch + head // group * key_head
-    value += batch * value_batch + head // group * value_head
-    slopes += batch * slopes_batch + head
-    q = load_tile(query, first_row, query_token, queries, HEIGHT, DIM, SPAN, True)
+    """Write the output and the LSE of ``BLOCK_M`` queries of one head, by online softmax over their live tiles."""
+    batch, head, strip, plane, span_bounds = read_task(tasks, tl.program_id(0))
+    first_row = strip * BLOCK_M
+    rows = first_row + tl.arange(0, BLOCK_M)
+    query += batch * stride_qb + head * stride_qh
+    key += batch * stride_kb + head // group_size * stride_kh
+    value += batch * stride_vb + head // group_size * stride_vh
+    slopes += batch * stride_slopes + head
+    q = load_tile(query, first_row, stride_qt, queries, BLOCK_M, DIM, BLOCK_D, RAGGED=True)
 
-    highest = tl.full([HEIGHT], -3.0e38, tl.float32)  # Finite, so that -inf less it is not NaN.
-    total = tl.zeros([HEIGHT], tl.float32)
-    weighted = tl.zeros([HEIGHT, VALUE_SPAN], tl.float32)
+    row_max = tl.full([BLOCK_M], -3.0e38, tl.float32)  # Finite, so that -inf less it is not NaN.
+    row_sum = tl.zeros([BLOCK_M], tl.float32)
+    acc = tl.zeros([BLOCK_M, BLOCK_DV], tl.float32)
+    # The loop is compiled twice: for whole tiles, with no masking and no bounds checks, and for the others.
     for masked in tl.static_range(2):
-        for span in range(tl.load(bounds + masked), tl.load(bounds + masked + 1)):
+        for span in range(tl.load(span_bounds + masked), tl.load(span_bounds + masked + 1)):
             for tile in range(tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)):
-                first_column = tile * WIDTH
-                columns = first_column + tl.arange(0, WIDTH)
-                k = load_tile(key, first_column, key_token, keys, WIDTH, DIM, SPAN, masked)
-                logits, _cap_slope = logits_of(
-                    tl.dot(q, tl.trans(k)), rows, columns, gain, cap, slopes, diagonal, column_ids,
-                    SOFTCAP, ALIBI, False,
-                )  # fmt: skip
+                first_column = tile * BLOCK_N
+                columns = first_column + tl.arange(0, BLOCK_N)
+                k = load_tile(key, first_column, stride_kt, keys, BLOCK_N, DIM, BLOCK_D, RAGGED=masked)
+                qk = tl.dot(q, tl.trans(k))
+                logits, _cap_derivative = tile_logits(
+                    qk, rows, columns, qk_scale, cap, slopes, diagonal, column_ids, SOFTCAP, ALIBI, KEYS_FIRST=False
+                )
                 if masked:
-                    visible = visible_in(
-                        plane, rows, columns, runs, padded_keys, blocks, row_blocks, column_blocks, row_ids, column_ids,
-                        RUNS, BLOCKS, False,
+                    visible = visible_pairs(
+                        plane, rows, columns, runs, padded_keys, block_mask, row_blocks, column_blocks,
+                        row_ids, column_ids, RUNS, BLOCK_MASK, KEYS_FIRST=False,
                     )  # fmt: skip
                     logits = tl.where(visible, logits, float("-inf"))
-                raised = tl.maximum(highest, tl.max(logits, 1))
-                weights, fade = tl.exp2(logits - raised[:, None]), tl.exp2(highest - raised)
-                highest, total = raised, total * fade + tl.sum(weights, 1)
-                if DROPOUT:
-                    kept = kept_in(
-                        batch, first_head + head, rows, columns, row_ids, column_ids, row_key, column_key, threshold,
-                        False,
-                    )  # fmt: skip
-                    weights = tl.where(kept, weights, 0.0)
-                v = load_tile(value, first_column, value_token, keys, WIDTH, VALUE_DIM, VALUE_SPAN, masked)
-                weighted = tl.dot(weights.to(v.dtype), v, weighted * fade[:, None])
 
-    # A row that sees nothing has a total of 0: its output is 0, and its LSE is -inf.
-    weighted *= (kept_gain / tl.where(total == 0.0, 1.0, total))[:, None]
-    out += batch * out_batch + head * out_head
-    store_tile(out, first_row, out_token, queries, weighted, HEIGHT, VALUE_DIM, VALUE_SPAN)
+                # What was summed so far is relative to the old maximum, and is rescaled to the new one.
+                new_max = tl.maximum(row_max, tl.max(logits, 1))
+                probs = tl.exp2(logits - new_max[:, None])
+                rescale = tl.exp2(row_max - new_max)
+                row_sum = row_sum * rescale + tl.sum(probs, 1)
+                row_max = new_max
+
+                if DROPOUT:
+                    kept = dropout_keeps(
+                        batch, first_head + head, rows, columns, row_ids, column_ids, row_key, column_key, threshold,
+                        KEYS_FIRST=False,
+                    )  # fmt: skip
+                    probs = tl.where(kept, probs, 0.0)
+                v = load_tile(value, first_column, stride_vt, keys, BLOCK_N, VALUE_DIM, BLOCK_DV, RAGGED=masked)
+                acc = tl.dot(probs.to(v.dtype), v, acc * rescale[:, None])
+
+    # A row that sees nothing has a sum of 0: its output is 0, and its LSE is -inf.
+    acc *= (dropout_scale / tl.where(row_sum == 0.0, 1.0, row_sum))[:, None]
+    out += batch * stride_ob + head * stride_oh
+    store_tile(out, first_row, stride_ot, queries, acc, BLOCK_M, VALUE_DIM, BLOCK_DV)
     lse += (batch * heads + head) * queries
-    tl.store(lse + rows, (highest + tl.log2(total)) * (1.0 / LOG2_E), mask=rows < queries)
+    tl.store(lse + rows, (row_max + tl.log2(row_sum)) * (1.0 / LOG2_E), mask=rows < queries)
