@@ -84,6 +84,12 @@ def autocast_dtype() -> DType | None:
     return None if state._amp_level == _AMP_OFF else getattr(paddle, state._amp_dtype)
 
 
+# Static graphs
+
+TO_STATIC_RECORD = "_original_funcs"
+"""The attribute of a layer in which ``to_static`` notes a method before it replaces it. There is no public hook."""
+
+
 # Random generators
 
 

@@ -1,4 +1,7 @@
-"""From a model's inputs to its mask, and what a mask says about its batch."""
+"""Makes the mask that a model's inputs describe, and reads documents and padding back out of a mask.
+
+A mask's ``starts`` and ``ends`` are ``[batch, heads, runs, keys]``: the rows from ``start`` up to ``end`` see that key.
+"""
 
 from typing import Any
 
@@ -14,17 +17,21 @@ INDICES = "attn_mask_startend_row_indices"
 
 
 def batch_mask(indices: Any, attention_mask: Any, batch: int, queries: int, keys: int) -> FlashMask:
-    """The mask of a decoder's forward pass. As in the trainers' models, indices win over an ``attention_mask``."""
+    """Return the mask of a decoder's forward pass over ``queries`` new tokens and ``keys - queries`` cached ones.
+
+    As in the trainers' models, indices win over an ``attention_mask``, and with neither the mask is causal.
+    """
     if indices is None and attention_mask is None:
         return families.causal(keys, num_queries=queries)
     if indices is None:
-        name, mask = "attention_mask", _from_attention_mask(attention_mask, queries)
+        mask = _from_attention_mask(attention_mask, queries)
     elif isinstance(indices, FlashMask):
-        name, mask = INDICES, indices
+        mask = indices
     else:
         array = integer_array(INDICES, indices)
-        name, mask = INDICES, FlashMask(array, causal=not _are_two_way(array, queries), num_queries=queries)
+        mask = FlashMask(array, causal=not _are_two_way(array, queries), num_queries=queries)
     if mask.shape[0] not in (1, batch) or mask.shape[2:] != (queries, keys):
+        name = "attention_mask" if indices is None else INDICES
         raise ValueError(
             f"{name} must describe {batch} rows of {queries} new and {keys - queries} cached tokens, "
             f"got {mask.shape[0]} rows of {mask.num_queries} queries and {mask.num_keys} keys"
@@ -52,13 +59,14 @@ def _are_two_way(indices: Ints, queries: int) -> bool:
 
 
 def numbers_documents(attention_mask: Any) -> bool:
-    """Whether this is a ``[batch, keys]`` mask that numbers a row's documents 1, 2, 3..."""
+    """Return whether this is a ``[batch, keys]`` mask that numbers a row's documents 1, 2, 3 and so on."""
     if attention_mask is None or np.ndim(attention_mask) != 2:
         return False
     return bool((host_array("attention_mask", attention_mask) > 1).any())
 
 
 def _from_attention_mask(attention_mask: Any, queries: int) -> FlashMask:
+    """Return the mask of a dense ``attention_mask``, or the causal mask of a ``[batch, keys]`` one. 0 means hidden."""
     array = host_array("attention_mask", attention_mask)
     if array.ndim not in (2, 3, 4) or (array < 0).any():
         raise ValueError(
@@ -73,24 +81,36 @@ def _from_attention_mask(attention_mask: Any, queries: int) -> FlashMask:
     if array.ndim > 2:
         return FlashMask.from_dense(array != 0)
     if numbers_documents(array):
-        documents, keys = documents_from_mask(array, array.shape), array.shape[1]
-        ends = np.zeros(array.shape, np.int64)
-        ends.flat[documents.indices] = documents.indices[documents.ends() - 1] % keys + 1
-        return FlashMask(np.maximum(ends - (keys - queries), 0), causal=True, num_queries=queries)
+        cached = array.shape[1] - queries
+        return FlashMask(np.maximum(_document_ends(array) - cached, 0), causal=True, num_queries=queries)
     if array.all():
         return families.causal(array.shape[1], num_queries=queries)
     return FlashMask(np.where(array, queries, 0), causal=True, num_queries=queries)
 
 
-def last_rows(mask: FlashMask) -> NDArray[Any]:
-    """``[batch, keys]``: one past the last row that sees each key, and 0 for padding, which none sees."""
+def _document_ends(numbers: Ints) -> Ints:
+    """Return the column just past each token's document: the numbers ``1 1 2 2 0`` give ``2 2 4 4 0``."""
+    documents = documents_from_mask(numbers, numbers.shape)
+    last_tokens = documents.indices[documents.ends() - 1]  # For each real token, as an index into the flat batch.
+    ends = np.zeros(numbers.shape, np.int64)
+    ends.flat[documents.indices] = last_tokens % numbers.shape[1] + 1
+    return ends
+
+
+def last_rows(mask: FlashMask) -> Ints:
+    """Return ``[batch, keys]``: one past the last row that sees each key, and 0 for padding, which none sees."""
     return np.where(mask.ends > mask.starts, mask.ends, 0).max(axis=(1, 2))
 
 
-def document_lengths(mask: FlashMask) -> NDArray[Any]:
-    """The real tokens in each document of a square mask. A document ends where no later row sees into it."""
+def document_lengths(mask: FlashMask) -> Ints:
+    """Return how many real tokens each document of a square mask has. It ends where no later row sees into it.
+
+    If the keys' last rows are ``2 2 4 4 0``, documents start at columns 0, 2 and 4. The last is only padding, so the
+    lengths are ``2 2``.
+    """
     ends = last_rows(mask)
-    lengths = np.bincount(_starts_document(ends).cumsum()[ends.ravel() > 0])
+    document_numbers = _starts_document(ends).cumsum()
+    lengths = np.bincount(document_numbers[ends.ravel() > 0])
     return lengths[lengths > 0]
 
 
@@ -136,19 +156,29 @@ def is_plain_causal(mask: FlashMask) -> bool:
     return bool(padding_comes_last and (seen_from_own_row_on | ~real).all())
 
 
-def positions_cross_mask(positions: NDArray[Any], mask: FlashMask) -> bool:
-    """Whether ``[batch, length]`` positions start again, at 0 then 1, on a token that sees the real one before it."""
+def positions_cross_mask(positions: Ints, mask: FlashMask) -> bool:
+    """Return whether ``[batch, length]`` positions start again on a token that still sees the real one before it.
+
+    So it is for ``0 1 2 0 1`` under a plain causal mask: two documents were packed, and their mask was lost. Only a 0
+    that a 1 follows counts, since padding may have any position.
+    """
     real = last_rows(mask) > 0
     sees_previous = _sees_previous_token(mask, real)[:, 1:-1]
     restarts = (positions[:, 1:-1] == 0) & (positions[:, 2:] == 1)
     return bool((restarts & sees_previous & real[:, 1:-1] & real[:, 2:]).any())
 
 
-def positions_follow_columns(positions: NDArray[Any], mask: FlashMask) -> bool:
-    """Whether each key is as many positions as columns away from the last real token that sees it."""
+def positions_follow_columns(positions: Ints, mask: FlashMask) -> bool:
+    """Return whether each key is as many positions as columns away from the last real token that sees it.
+
+    A prompt and two answers at positions ``0 1 2 3 2`` have the offsets ``0 0 0 0 2`` from their columns. The last
+    token sees the prompt and has another offset, so the result is False.
+    """
     ends, positions = np.broadcast_arrays(last_rows(mask), positions)
+    real = ends > 0
     columns = np.arange(mask.num_keys)
-    last_real = np.maximum.accumulate(np.where(ends > 0, columns, 0), axis=1)
+    last_real = np.maximum.accumulate(np.where(real, columns, 0), axis=1)
+    last_readers = np.take_along_axis(last_real, np.maximum(ends - 1, 0), axis=1)
     offsets = columns - positions
-    readers = np.take_along_axis(last_real, np.maximum(ends - 1, 0), axis=1)
-    return bool((np.take_along_axis(offsets, readers, axis=1) == offsets)[ends > 0].all())
+    reader_offsets = np.take_along_axis(offsets, last_readers, axis=1)
+    return bool((reader_offsets == offsets)[real].all())

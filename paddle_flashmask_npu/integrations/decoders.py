@@ -1,13 +1,16 @@
-"""What happens around a decoder's forward pass: its mask is made, and nothing is allowed to ignore it."""
+"""The hooks around a decoder's forward pass. They make its mask, and allow nothing to ignore it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle.distributed import fleet
+from paddle import nn
 
 from .._batching.documents import POSITION_AXES
+from .._core.arrays import Ints
 from .._core.checks import integer_array
+from .._core.paddle_compat import fleet_topology
 from ..masks import FlashMask
 from .batches import (
     INDICES,
@@ -15,10 +18,9 @@ from .batches import (
     has_branches,
     numbers_documents,
     positions_cross_mask,
-    positions_follow_columns,
 )
 from .passes import ForwardPass
-from .patches import ForwardCall
+from .patches import HookedCall
 
 NO_STATIC_GRAPH = "to_static is not supported, as each batch's mask is made on the host; use the dynamic model"
 
@@ -26,17 +28,26 @@ NO_STATIC_GRAPH = "to_static is not supported, as each batch's mask is made on t
 class DecoderHook:
     """Wraps the ``forward`` of a stack of decoder layers, such as ``LlamaModel``.
 
+    It makes the batch's mask once, and sends it down to the attention layers in place of the indices.
+
     Attributes:
+        decoder: The layer that it wraps.
+        backend: The backend that the model was enabled with.
         unmasked_layer: The name of a layer elsewhere in the model that mixes tokens and takes no mask of ours.
         indexed_passes: How many passes have come with indices.
+        position_checks: A model's own refusals. Each is called with a batch's ``[batch or 1, length]`` positions, its
+            mask, and whether it came with indices.
     """
 
-    def __init__(self, decoder: Any, unmasked_layer: str | None, backend: str | None) -> None:
-        self.decoder, self.unmasked_layer = decoder, unmasked_layer
+    def __init__(self, decoder: nn.Layer, *, unmasked_layer: str | None, backend: str | None) -> None:
+        self.decoder = decoder
+        self.unmasked_layer = unmasked_layer
         self.backend = backend
         self.indexed_passes = 0
+        self.position_checks: list[Callable[[Ints, FlashMask, bool], None]] = []
 
-    def __call__(self, call: ForwardCall) -> Any:
+    def __call__(self, call: HookedCall) -> Any:
+        """Run the decoder under its batch's mask, and raise an error if any layer did not use that mask."""
         if not paddle.in_dynamic_mode():
             raise ValueError(NO_STATIC_GRAPH)
         arguments = call.arguments
@@ -44,8 +55,8 @@ class DecoderHook:
             self._refuse_unshared_sequence()
             self.index_documents(arguments)
             arguments[INDICES] = self.read(arguments)
-        # With indices and no attention_mask, the models build no dense mask.
-        forward_pass, arguments["attention_mask"] = arguments[INDICES], None
+        forward_pass = arguments[INDICES]
+        arguments["attention_mask"] = None  # With indices and no attention_mask, the models build no dense mask.
         output = call.run()
         missed = sorted(set(range(len(self.decoder.layers))) - forward_pass.served)
         if missed:
@@ -58,13 +69,15 @@ class DecoderHook:
     def index_documents(self, arguments: dict[str, Any]) -> None:
         """Put indices in place of an ``attention_mask`` that numbers documents, which some models cast or add up."""
         if arguments.get(INDICES) is None and numbers_documents(arguments.get("attention_mask")):
-            arguments[INDICES], arguments["attention_mask"] = self.read(arguments).mask, None
+            arguments[INDICES] = self.read(arguments).mask
+            arguments["attention_mask"] = None
 
     def read(self, arguments: dict[str, Any]) -> ForwardPass:
         """Return the mask and the positions that a model's arguments describe."""
         batch, length = token_shape(arguments)
         cached = cached_tokens(arguments.get("past_key_values"))
-        indices, positions = arguments.get(INDICES), arguments.get("position_ids")
+        indices = arguments.get(INDICES)
+        positions = arguments.get("position_ids")
         mask = batch_mask(indices, arguments.get("attention_mask"), batch, length, cached + length)
         self.indexed_passes += indices is not None
         if indices is not None and self.unmasked_layer:
@@ -86,20 +99,18 @@ class DecoderHook:
         position_count = None if indices is None else int(positions.max()) + 1
         return ForwardPass(mask, position_count=position_count, branch_positions=branch_positions)
 
-    def _check_positions(self, positions: Any, mask: FlashMask, indexed: bool) -> None:
-        if not indexed and positions_cross_mask(positions, mask):
+    def _check_positions(self, positions: Ints, mask: FlashMask, has_indices: bool) -> None:
+        """Refuse positions that show a packed batch whose mask was lost, and any that this model can't serve."""
+        if not has_indices and positions_cross_mask(positions, mask):
             raise ValueError(
                 f"position_ids start again from 0 inside a row, as a packed batch's do, but {INDICES} did not reach "
                 f"{type(self.decoder).__name__}, so the documents would see each other; pass the indices on to it"
             )
-        has_alibi = getattr(self.decoder.config, "alibi", False)
-        if has_alibi and (indexed or has_branches(mask)) and not positions_follow_columns(positions, mask):
-            raise ValueError(
-                "ALiBi counts distance in columns, and these position_ids count it otherwise, as they do for answers "
-                "that share a prompt; give each answer its own copy of the prompt"
-            )
+        for check in self.position_checks:
+            check(positions, mask, has_indices)
 
     def _refuse_unshared_sequence(self) -> None:
+        """Refuse to train on a whole row in a context-parallel job, where the ranks' gradients are added up."""
         ranks = context_parallel_size()
         if ranks > 1 and self.decoder.training and paddle.is_grad_enabled():
             raise ValueError(
@@ -109,15 +120,17 @@ class DecoderHook:
 
 
 class WrapperHook:
-    """Wraps the outermost ``forward``, whose ``**kwargs`` could swallow the indices."""
+    """Wraps the outermost ``forward``, and refuses a call in which its ``**kwargs`` swallowed the indices."""
 
     def __init__(self, name: str, decoders: list[DecoderHook]) -> None:
-        self.name, self.decoders = name, decoders
+        self.name = name
+        self.decoders = decoders
 
-    def __call__(self, call: ForwardCall) -> Any:
-        given, before = [name for name in call.given() if name.endswith("row_indices")], self._indexed_passes()
+    def __call__(self, call: HookedCall) -> Any:
+        given = [name for name in call.given() if name.endswith("row_indices")]
+        passes_before = self._indexed_passes()
         output = call.run()
-        if given and self._indexed_passes() == before:
+        if given and self._indexed_passes() == passes_before:
             raise ValueError(
                 f"{self.name} was given {given[0]} and did not pass it on to its decoder as {INDICES}, "
                 "so packed documents saw each other"
@@ -129,7 +142,7 @@ class WrapperHook:
 
 
 def token_shape(arguments: dict[str, Any]) -> tuple[int, int]:
-    """The batch size and the length."""
+    """Return the batch size and the length of the tokens among a model's arguments."""
     for name, axes in (("input_ids", 2), ("inputs_embeds", 3)):
         if arguments.get(name) is not None:
             shape = list(arguments[name].shape)
@@ -140,12 +153,13 @@ def token_shape(arguments: dict[str, Any]) -> tuple[int, int]:
 
 
 def context_parallel_size() -> int:
-    """The size of the group that both trainers give the same batch, and whose gradients they add up."""
-    groups = getattr(fleet.fleet, "_hcg", None)
+    """Return how many ranks share each sequence: the trainers give them one batch, and add up their gradients."""
+    groups = fleet_topology()
     return 1 if groups is None else groups.get_sep_parallel_world_size()
 
 
 def cached_tokens(cache: Any) -> int:
+    """Return how many tokens a cache holds: PaddleFormers' object, PaddleNLP's pair for each layer, or None."""
     if hasattr(cache, "get_seq_length"):
         return int(cache.get_seq_length())
     return 0 if not cache or cache[0] is None else cache[0][0].shape[1]

@@ -21,12 +21,12 @@ from .._core.rows import RowIndex
 from .._core.slices import pad
 from ..packing import PackedBatchSampler
 from .batches import INDICES, batch_mask, last_rows
-from .patches import ForwardCall, replaced
+from .patches import HookedCall, replaced
 
 _SAMPLE_LENGTHS = "flashmask_sample_lengths"
 
 
-def evaluate_by_sample(trainer: Any, call: ForwardCall) -> Any:
+def evaluate_by_sample(trainer: Any, call: HookedCall) -> Any:
     """Run one call of ``trainer.evaluation_loop``, and return the output that padded batches would give."""
     loader = call.arguments.get("dataloader")
     # The trainers' distributed loaders collate in an inner loader, on the ranks that read data.
@@ -54,9 +54,10 @@ def _collate_with_lengths(collate: Callable[[Any], Any], samples: Any) -> Any:
     batch = collate(samples)
     if not isinstance(batch, Mapping) or INDICES not in batch or len(batch.get("input_ids", ())) != 1:
         return batch
-    # The indices can't tell where a sample ends, as one sample may hold several documents.
-    lengths = np.array([_count_tokens(collate, sample) for sample in samples], np.int64)
     real = _real_tokens(batch)
+    # The indices can't tell where a sample ends, as one sample may hold several documents.
+    counts = [_count_tokens(collate, sample) for sample in samples] if len(samples) > 1 else [real.sum()]
+    lengths = np.array(counts, np.int64)
     if lengths.sum() != real.sum() or not real[: lengths.sum()].all():
         return batch  # This collator does more than join its samples, so there is no padded batch to match.
     # The Trainer takes the first field's length for the batch size.
@@ -64,6 +65,7 @@ def _collate_with_lengths(collate: Callable[[Any], Any], samples: Any) -> Any:
 
 
 def _count_tokens(collate: Callable[[Any], Any], sample: Any) -> int:
+    """Return how many tokens the collator makes of this one sample, without padding."""
     try:
         alone = collate([sample])
     except ValueError:  # The sample passed among the others, so it only lacks a real token.

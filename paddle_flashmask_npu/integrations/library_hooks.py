@@ -18,8 +18,9 @@ from ..collator import FlashMaskCollator
 from .batches import INDICES, batch_mask, is_plain_causal
 from .decoders import DecoderHook, cached_tokens, token_shape
 from .evaluation import evaluate_by_sample
-from .models import Library, hooks_of
-from .patches import ForwardCall
+from .library import Library
+from .models import enable_model
+from .patches import HookedCall, hooks_of
 
 # With one of these, a DPO loss reads response_indexs otherwise than as columns of the row.
 _SPARSE_LABEL_SETTINGS = ("use_filtered_label_loss", "use_sparse_head_and_loss_fn")
@@ -35,7 +36,7 @@ def hook_library(library: Library) -> None:
 
 
 def _hook_trainer_method(
-    library: Library, trainer_class: type, name: str, around: Callable[[Any, ForwardCall], Any]
+    library: Library, trainer_class: type, name: str, around: Callable[[Any, HookedCall], Any]
 ) -> None:
     """Send the method's calls through ``around(trainer, call)`` for each Trainer whose model is enabled."""
     method = getattr(trainer_class, name)
@@ -47,9 +48,9 @@ def _hook_trainer_method(
             return method(trainer, *args, **kwargs)
         _enable_reference_model(library, trainer, decoder_hook.backend)
         _check_preference_layout(trainer)
-        if isinstance(trainer.criterion, nn.Layer):
-            library.mend_criterion(trainer.criterion)
-        return around(trainer, ForwardCall(method, inspect.signature(method).bind(trainer, *args, **kwargs)))
+        if library.is_token_mean_loss(trainer.criterion):
+            library.mend_loss(trainer.criterion)
+        return around(trainer, HookedCall(method, inspect.signature(method).bind(trainer, *args, **kwargs)))
 
     setattr(trainer_class, name, hooked)
 
@@ -65,7 +66,7 @@ def _enable_reference_model(library: Library, trainer: Any, backend: str | None)
     if isinstance(reference, nn.Layer) and _decoder_hook(reference) is None:
         # A model that enable() refuses may still read indices by itself. If it doesn't, _guard_models stops it.
         with suppress(ValueError):
-            library.enable(reference, backend=backend)
+            enable_model(reference, library, backend)
 
 
 def _check_preference_layout(trainer: Any) -> None:
@@ -102,7 +103,7 @@ def _guard_models(library: Library, model_class: type) -> None:
 
 def _would_leak(library: Library, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Return whether the call's indices keep tokens apart, and the model's attention would not read them."""
-    if not paddle.in_dynamic_mode() or not library.ignores_indices(model.config) or _decoder_hook(model):
+    if not paddle.in_dynamic_mode() or not library.ignores_indices(model) or _decoder_hook(model):
         return False
     batch, length = token_shape({"input_ids": args[0] if args else None} | kwargs)
     keys = cached_tokens(kwargs.get("past_key_values")) + length

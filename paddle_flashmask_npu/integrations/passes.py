@@ -1,7 +1,6 @@
 """One forward pass's mask, on its way down a model, and the attention that it ends in."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from paddle import Tensor
 
@@ -13,10 +12,20 @@ from .._dispatch.prepare import prepare
 from ..masks import FlashMask
 from ..masks.positions import Positions, whole_positions
 
+NEEDS_DECODER = "an enabled attention layer gets its mask from its decoder; call that, not the layer"
 
-@dataclass
-class LayerTerms:
-    """What one attention layer keeps from its model's config."""
+
+@dataclass(kw_only=True)
+class LayerSettings:
+    """What one attention layer keeps from its model's config.
+
+    Attributes:
+        number: The layer's index in its decoder.
+        backend: The backend that the model was enabled with.
+        window_size: How many earlier tokens each token sees, in a sliding layer.
+        alibi_slopes: The ``[heads]`` slopes of this rank's heads, in a model with ALiBi.
+        tensor_parallel_rank: Which share of the heads this rank has. The dropout pattern depends on it.
+    """
 
     number: int
     backend: str | None
@@ -32,7 +41,7 @@ class ForwardPass:
     mask, and several passes can be under way at once.
 
     Attributes:
-        mask: Over all of the pass's tokens, before any layer's window.
+        mask: The mask over all of the pass's tokens, before any layer's window.
         position_count: The largest position plus one, where the pass needs its own rotary table.
         branch_positions: The ``[batch or 1, length]`` position ids, where answers share a prompt. A window then counts
             in these, so that one answer does not push the prompt out of the next one's view.
@@ -42,7 +51,8 @@ class ForwardPass:
     def __init__(
         self, mask: FlashMask, *, position_count: int | None = None, branch_positions: Ints | None = None
     ) -> None:
-        self.mask, self.position_count = mask, position_count
+        self.mask = mask
+        self.position_count = position_count
         self.branch_positions = branch_positions
         self.served: set[int] = set()
         self._windowed_masks: dict[int | None, FlashMask] = {None: mask}
@@ -55,7 +65,7 @@ class ForwardPass:
 
     def attention(
         self,
-        layer: LayerTerms,
+        layer: LayerSettings,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -65,7 +75,7 @@ class ForwardPass:
         softcap: float | None = None,
         sink: Tensor | None = None,
     ) -> Tensor:
-        """``[batch, length, heads, dim]``, in and out."""
+        """Return one layer's attention under this pass's mask. All tensors are ``[batch, length, heads, dim]``."""
         self.served.add(layer.number)
 
         def find_mask(sizes: Sizes) -> tuple[FlashMask, Positions]:
@@ -88,7 +98,8 @@ class ForwardPass:
         )
         return attend(operands, params, layer.backend)[0]
 
-    def _layer_mask(self, layer: LayerTerms, keys: int) -> FlashMask:
+    def _layer_mask(self, layer: LayerSettings, keys: int) -> FlashMask:
+        """Return the mask of a layer that has ``keys`` keys, cached ones included."""
         mask = self.windowed_mask(layer.window_size)
         if layer.window_size is None or keys >= mask.num_keys:
             return mask
@@ -96,7 +107,8 @@ class ForwardPass:
         return mask.derived(("newest keys", keys), lambda: mask.slice(columns=slice(-keys, None)))
 
 
-def check_length(received: Any, expected: int) -> None:
+def check_length(received: int, expected: int) -> None:
+    """Raise a ValueError if a model has cut the batch's rows to another length on the way to attention."""
     if received != expected:
         raise ValueError(
             f"attention got rows of {received} tokens where the batch has {expected}. With sequence_parallel, a model "

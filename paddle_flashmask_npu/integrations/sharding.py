@@ -9,20 +9,23 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, nn
 
 from .._batching.documents import IGNORED_LABEL
-from ..parallel import ContextParallel
+from ..parallel import ContextParallel, Plan
 from .batches import INDICES
 from .decoders import DecoderHook, token_shape
-from .passes import ForwardPass, LayerTerms, check_length
-from .patches import ForwardCall
+from .library import Library
+from .passes import ForwardPass, LayerSettings, check_length
+from .patches import HookedCall
 
 _WHOLE_SEQUENCE_OUTPUTS = ("output_hidden_states", "output_router_logits")
 _WHOLE_SEQUENCE_INPUTS = ("pixel_values", "pixel_values_videos", "past_key_values")
 
 
 class Sharding(NamedTuple):
+    """The ranks that share each sequence, and which of each other's keys and values they keep for backward."""
+
     cp: ContextParallel
     kv_cache: str | None
     cache_interval: int
@@ -35,12 +38,13 @@ class ShardedPass(ForwardPass):
         mask = unsharded.mask
         position_count = unsharded.position_count or mask.num_queries
         super().__init__(mask, position_count=position_count, branch_positions=unsharded.branch_positions)
-        self.sharding, self.plan = sharding, sharding.cp.plan(mask)
-        self._plans: dict[int | None, Any] = {None: self.plan}
+        self.sharding = sharding
+        self.plan = sharding.cp.plan(mask)
+        self._plans: dict[int | None, Plan] = {None: self.plan}
 
     def attention(
         self,
-        layer: LayerTerms,
+        layer: LayerSettings,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -50,21 +54,25 @@ class ShardedPass(ForwardPass):
         softcap: float | None = None,
         sink: Tensor | None = None,
     ) -> Tensor:
+        """Return one layer's attention for this rank's tokens. All tensors are ``[batch, tokens, heads, dim]``."""
         self.served.add(layer.number)
-        cp, kv_cache, cache_interval = self.sharding
+        cp = self.sharding.cp
         check_length(query.shape[1], len(self.plan.positions(cp.rank)))
         if layer.window_size not in self._plans:
             self._plans[layer.window_size] = cp.plan(self.windowed_mask(layer.window_size), like=self.plan)
         return cp.attention(
-            *(query, key, value, self._plans[layer.window_size]),
+            query,
+            key,
+            value,
+            self._plans[layer.window_size],
             dropout=dropout,
             softmax_scale=scale,
             alibi_slopes=layer.alibi_slopes,
             softcap=softcap,
             sink=sink,
             first_head=layer.tensor_parallel_rank * query.shape[2],
-            kv_cache=kv_cache,
-            cache_interval=cache_interval,
+            kv_cache=self.sharding.kv_cache,
+            cache_interval=self.sharding.cache_interval,
             layer=layer.number,
             backend=layer.backend,
         )
@@ -76,23 +84,29 @@ class LanguageModelHook:
     The batch is shared out here, not where it is loaded, because trainers may repack it or broadcast it in between.
     """
 
-    def __init__(self, model: Any, decoder: DecoderHook) -> None:
-        self.model, self.decoder = model, decoder
+    def __init__(self, model: nn.Layer, decoder: DecoderHook, library: Library) -> None:
+        self.model = model
+        self.decoder = decoder
+        self.library = library
         self.sharding: Sharding | None = None
 
-    def __call__(self, call: ForwardCall) -> Any:
+    def __call__(self, call: HookedCall) -> Any:
+        """Run the model. While it trains under context parallelism, it runs on this rank's tokens alone."""
         self.decoder.index_documents(call.arguments)
         if self.sharding is None or not (self.model.training and paddle.is_grad_enabled()):
             return call.run()
-        cp, arguments = self.sharding.cp, call.arguments
+        cp = self.sharding.cp
+        arguments = call.arguments
         self._check(call, cp.world_size)
         plan = self._shard_tokens(arguments, self.sharding)
-        if arguments.get("labels") is not None and arguments.get("loss_mask") is None and self._has_token_mean_loss():
+        has_plain_labels = arguments.get("labels") is not None and arguments.get("loss_mask") is None
+        if has_plain_labels and self.library.is_token_mean_loss(self.model.criterion):
             return self._run_with_shared_loss(call, cp, plan)
         # Any other loss gets the logits of the whole sequence.
         return _run_with_hook(call, self.model.lm_head, lambda logits: cp.gather(_logits(logits), plan, axis=1))
 
-    def _check(self, call: ForwardCall, ranks: int) -> None:
+    def _check(self, call: HookedCall, ranks: int) -> None:
+        """Refuse inputs and settings that need the whole sequence on one rank, and rows too short to share."""
         config = self.model.config
         refused = [name for name in _WHOLE_SEQUENCE_INPUTS if name in call.given()]
         refused += [name for name in _WHOLE_SEQUENCE_OUTPUTS if call.arguments.get(name) or getattr(config, name, 0)]
@@ -105,7 +119,8 @@ class LanguageModelHook:
         if length < ranks:
             raise ValueError(f"{ranks} ranks can't share a row of {length} tokens; pass pad_to_multiple_of={ranks}")
 
-    def _shard_tokens(self, arguments: dict[str, Any], sharding: Sharding) -> Any:
+    def _shard_tokens(self, arguments: dict[str, Any], sharding: Sharding) -> Plan:
+        """Cut the model's arguments down to this rank's tokens, in place. Return the plan that shares them out."""
         batch, length = token_shape(arguments)
         forward_pass = ShardedPass(self.decoder.read(arguments), sharding)
         if arguments.get("position_ids") is None:
@@ -113,52 +128,45 @@ class LanguageModelHook:
         for name, axis in (("input_ids", 1), ("inputs_embeds", 1), ("position_ids", -1)):
             if (tensor := arguments.get(name)) is not None:
                 arguments[name] = sharding.cp.shard(tensor, forward_pass.plan, axis=axis % tensor.ndim)
-        arguments[INDICES], arguments["attention_mask"] = forward_pass, None
+        arguments[INDICES] = forward_pass
+        arguments["attention_mask"] = None
         return forward_pass.plan
 
-    def _has_token_mean_loss(self) -> bool:
-        criterion = self.model.criterion
-        name = type(criterion).__name__
-        return criterion.loss_type == "sft" if name == "CriterionLayer" else _is_paddlenlp_criterion(criterion)
-
-    def _run_with_shared_loss(self, call: ForwardCall, cp: ContextParallel, plan: Any) -> Any:
+    def _run_with_shared_loss(self, call: HookedCall, cp: ContextParallel, plan: Plan) -> Any:
+        """Run the model on this rank's labels, and turn its loss into the mean over all ranks' labels."""
         criterion = self.model.criterion
         labels = cp.shard(call.arguments["labels"], plan, axis=1)
         ignored = getattr(criterion, "ignored_index", IGNORED_LABEL)
         counted = labels != ignored
         call.arguments["labels"] = labels
 
-        def count_as_paddlenlp(layer: Any, inputs: Any, token_losses: Tensor) -> None:
-            nonlocal counted  # It leaves out every token whose loss has rounded to 0.
+        def drop_zero_losses(layer: nn.Layer, inputs: Any, token_losses: Tensor) -> None:
+            nonlocal counted
             counted = counted & (token_losses.reshape(counted.shape) > 0)
 
-        def whole_mean(output: Any) -> Any:
+        def mean_over_ranks(output: Any) -> Any:
             own_mean, *rest = output if isinstance(output, tuple) else (output,)
             loss = cp.mean_loss(own_mean.expand(counted.shape), counted, grad_reduction="sum")
             return (loss, *rest) if rest else loss
 
         with ExitStack() as hooks:
-            if _is_paddlenlp_criterion(criterion):
-                hooks.callback(criterion.loss_func.register_forward_post_hook(count_as_paddlenlp).remove)
-            return _run_with_hook(call, criterion, whole_mean)
-
-
-def _is_paddlenlp_criterion(criterion: Any) -> bool:
-    kind = type(criterion)
-    return kind.__module__.startswith("paddlenlp.") and kind.__name__.endswith("PretrainingCriterion")
+            if self.library.drops_zero_losses:  # The weights must count the tokens that its own mean counted.
+                hooks.callback(criterion.loss_func.register_forward_post_hook(drop_zero_losses).remove)
+            return _run_with_hook(call, criterion, mean_over_ranks)
 
 
 def _logits(output: Any) -> Tensor:
+    """Return the head's output, after checking that it is logits and not the parts of a fused loss."""
     if not isinstance(output, Tensor):
         raise ValueError("under context parallelism this loss needs logits; set use_fused_head_and_loss_fn=False")
     return output
 
 
-def _run_with_hook(call: ForwardCall, layer: Any, change: Callable[[Any], Any]) -> Any:
+def _run_with_hook(call: HookedCall, layer: nn.Layer, change: Callable[[Any], Any]) -> Any:
     """Run the call, with ``change`` applied to the output of one of the model's layers."""
     runs = 0
 
-    def hook(layer: Any, inputs: Any, output: Any) -> Any:
+    def hook(layer: nn.Layer, inputs: Any, output: Any) -> Any:
         nonlocal runs
         runs += 1
         return change(output)
