@@ -43,13 +43,14 @@ def parse_arguments(argv):
 
 
 def model_folder(name):
-    """Download it ourselves, as the trainers' loaders look for a name on other hubs."""
+    """Return the model's local folder. We download it, as the trainers' loaders look for a name on other hubs."""
     if Path(name).is_dir():
         return Path(name)
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"]))
 
 
 def load_model(trainer, folder):
+    """Return the model in a local folder, in float32, as that trainer's class."""
     models = import_module(f"{trainer}.transformers")
     if trainer == "paddlenlp":
         # This script saves .pdparams alone. PaddleNLP also leaves one beside the weights that it has converted.
@@ -58,7 +59,8 @@ def load_model(trainer, folder):
     config = models.AutoConfig.from_pretrained(str(folder))
     config.fuse_rms_norm = False  # That kernel needs a GPU.
     # Its embedding gives zeros for the pad id, which in SmolLM2 also ends each turn.
-    pad_token_id, config.pad_token_id = config.pad_token_id, None
+    pad_token_id = config.pad_token_id
+    config.pad_token_id = None
     model = models.AutoModelForCausalLM.from_pretrained(
         str(folder), config=config, dtype="float32", load_checkpoint_format=None
     )
@@ -67,9 +69,15 @@ def load_model(trainer, folder):
 
 
 def copy_tokenizer(folder, output):
+    """Copy the tokenizer's files beside the saved model, so that the output can be passed back as --model."""
     for pattern in TOKENIZER_FILES:
         for path in filter(Path.is_file, folder.glob(pattern)):
             Path(output, path.name).write_bytes(path.read_bytes())
+
+
+def token_text(token):
+    """Return a special token's text. A tokenizer's config gives it as a string, as a record, or not at all."""
+    return token["content"] if isinstance(token, dict) else token or ""
 
 
 class JsonLines(paddle.io.Dataset):
@@ -78,22 +86,21 @@ class JsonLines(paddle.io.Dataset):
     def __init__(self, path, folder):
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         settings = json.loads((folder / "tokenizer_config.json").read_text(encoding="utf-8"))
-        self.special_tokens = {
-            name: token["content"] if isinstance(token, dict) else token or ""
-            for name in ("bos_token", "eos_token")
-            for token in [settings.get(name)]
-        }
+        self.special_tokens = {name: token_text(settings.get(name)) for name in ("bos_token", "eos_token")}
         separate = folder / "chat_template.jinja"
         template = separate.read_text(encoding="utf-8") if separate.exists() else settings.get("chat_template")
         self.template = template and SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(template)
         self.samples = []
         for number, line in enumerate(path.read_text(encoding="utf-8").split("\n"), 1):
+            if not line.strip():
+                continue
             try:
-                self.samples += [self.read(json.loads(line))] if line.strip() else []
+                self.samples.append(self.read(json.loads(line)))
             except (KeyError, TypeError, ValueError) as error:
                 raise SystemExit(f"{path}:{number} needs text, messages, or prompt and response: {error!r}") from None
 
     def read(self, record):
+        """Return the sample for one line of the file."""
         if "text" in record:
             return {"input_ids": self.tokenizer.encode(record["text"] + self.special_tokens["eos_token"]).ids}
         messages = record.get("messages") or [
@@ -104,6 +111,7 @@ class JsonLines(paddle.io.Dataset):
         return {"input_ids": self.chat_ids(messages, add_generation_prompt=False), "prompt_length": prompt_length}
 
     def chat_ids(self, messages, add_generation_prompt):
+        """Return the token ids of these messages, written out with the model's chat template."""
         if not self.template:
             raise ValueError("this model has no chat template, so it takes only text")
         text = self.template.render(
@@ -119,6 +127,7 @@ class JsonLines(paddle.io.Dataset):
 
 
 def training_arguments(library, options):
+    """Return the library's TrainingArguments. The two libraries name some settings differently."""
     if options.trainer == "paddlenlp":
         own = {"context_parallel_degree": options.context_parallel}
     else:
@@ -143,8 +152,10 @@ def training_arguments(library, options):
 
 def main(argv=None):
     options = parse_arguments(argv)
-    library, flashmask = import_module(f"{options.trainer}.trainer"), getattr(integrations, options.trainer)
-    args, folder = training_arguments(library, options), model_folder(options.model)
+    library = import_module(f"{options.trainer}.trainer")
+    flashmask = getattr(integrations, options.trainer)
+    args = training_arguments(library, options)
+    folder = model_folder(options.model)
     dataset = JsonLines(options.data, folder)
     sampler = fm.PackedBatchSampler(
         [len(sample["input_ids"]) for sample in dataset.samples],
