@@ -98,14 +98,14 @@ class Callback:
         _warn_of_removed_columns(train_dataloader, args)
         self._stop_sharing()  # A run that failed never reached its end.
         if context_parallel_size() > 1:
-            self._share_sequences(args, model)
+            self._start_sharing(args, model)
         if isinstance(sampler := getattr(train_dataloader, "batch_sampler", None), PackedBatchSampler):
             _check_sampler(sampler, args)
             steps_per_epoch = max(len(sampler) // args.gradient_accumulation_steps, 1)
             self._epoch = state.global_step // steps_per_epoch
         self._totals = _Totals()
 
-    def _share_sequences(self, args: Any, model: nn.Layer) -> None:
+    def _start_sharing(self, args: Any, model: nn.Layer) -> None:
         """Make each language model inside ``model`` train on this rank's share of every row."""
         stages = [option.value for option in args.sharding if option.value in ("stage2", "stage3")]
         if stages:
@@ -131,7 +131,7 @@ class Callback:
         self._gradient_hooks += [parameter.register_hook(_contiguous) for parameter in trained.values()]
 
     def _stop_sharing(self, *args: Any, **kwargs: Any) -> None:
-        """Undo `_share_sequences`, so that the model runs whole rows again."""
+        """Undo `_start_sharing`, so that the model runs whole rows again."""
         while self._sharded:
             self._sharded.pop().sharding = None
         while self._gradient_hooks:
