@@ -25,14 +25,22 @@ FLAGS = (
 )
 
 
+def square_tiles(side):
+    """Return one size for all three kernels. Warps and stages mean nothing on Ascend."""
+    size = TileSize(block_m=side, block_n=side, num_warps=1, num_stages=1)
+    return TileSizes(forward=size, query_gradient=size, key_gradients=size)
+
+
 def tile_sizes(dim):
-    """Warps and stages mean nothing here."""
-    return TileSizes(*[TileSize(64, 64, 1, 1) if dim <= 128 else TileSize(32, 32, 1, 1)] * 3)
+    return square_tiles(64 if dim <= 128 else 32)
 
 
 def to_linalg(launch):
+    """Return a launch's kernel as the MLIR text that Ascend's compiler takes."""
     backend = make_backend(GPUTarget("npu", CHIP, 0))
-    options, context, stages = backend.parse_options({}), ir.context(), {}
+    options = backend.parse_options({})
+    context = ir.context()
+    stages = {}
     ir.load_dialects(context)
     backend.add_stages(stages, options)
     source = ASTSource(launch.kernel, {name: given.type for name, given in launch.arguments.items()}, launch.constants)
@@ -42,7 +50,7 @@ def to_linalg(launch):
 
 
 def problem(launch):
-    """What stops this launch from lowering, or None."""
+    """Return what stops this launch from lowering, or None."""
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "kernel.mlir")
         try:
@@ -58,7 +66,7 @@ def problem(launch):
 
 
 def main():
-    too_large = launches(lambda dim: TileSizes(*[TileSize(256, 256, 1, 1)] * 3), 128, 128, "bfloat16", every_term=False)
+    too_large = launches(lambda dim: square_tiles(256), 128, 128, "bfloat16", every_term=False)
     if "overflow" not in (problem(too_large[0]) or ""):
         sys.exit("256 x 256 tiles were not refused, so this compiler doesn't check on-chip memory")
     failures = 0

@@ -15,27 +15,36 @@ from .launches import variants
 
 # What one block may ask for. An A100 has more, but sm_86 and sm_89 get the same tiles.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
-PLAIN_SPILL_BYTES, SPILL_BYTES = 128, 2048
-"""A few registers set aside around the loops; more for calls with every term, or dims that rule out wide loads."""
+PLAIN_SPILL_BYTES = 128
+"""A plain call may set a few registers aside around its loops."""
+SPILL_BYTES = 2048
+"""The limit for calls with every term, or with dims that rule out wide loads."""
 _PTX_TYPES = {"i32": "u32", "fp32": "f32"}
 
 
 def report(launch, capability):
-    """The resources that a kernel uses, and a list of what is wrong with it."""
-    with redirect_stdout(io.StringIO()) as log:
+    """Compile a launch. Return a line about the resources that it uses, and a list of what is wrong with it."""
+    with redirect_stdout(io.StringIO()) as printed:
         compiled = compile_launch(launch, capability)
-    metadata, ptx, log = compiled.metadata, compiled.asm["ptx"], log.getvalue()
-    registers, spilled = (int(re.search(rf"(\d+) {what}", log)[1]) for what in ("registers", "bytes spill stores"))
-    passed = [_PTX_TYPES.get(given.type, "u64") for given in launch.arguments.values()] + ["u64"] * SCRATCH_POINTERS
-    taken = re.findall(r"\.param \.(\w+)", re.search(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL)[1])
+    ptxas_log = printed.getvalue()
+    ptx = compiled.asm["ptx"]
+    metadata = compiled.metadata
+    registers = int(re.search(r"(\d+) registers", ptxas_log)[1])
+    spilled = int(re.search(r"(\d+) bytes spill stores", ptxas_log)[1])
+
+    passed_types = [_PTX_TYPES.get(argument.type, "u64") for argument in launch.arguments.values()]
+    passed_types += ["u64"] * SCRATCH_POINTERS
+    parameter_list = re.search(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL)[1]
+    taken_types = re.findall(r"\.param \.(\w+)", parameter_list)
+
     plain = not launch.constants["DROPOUT"] and launch.constants["DIM"] % 8 == 0
     needs_more = metadata.global_scratch_size or metadata.profile_scratch_size or metadata.num_ctas > 1
     faults = {
         "too much shared memory": metadata.shared > SHARED_BYTES[capability],
         "too many spills": spilled > (PLAIN_SPILL_BYTES if plain else SPILL_BYTES),
         "loads are not pipelined": plain and "cp.async" not in ptx,
-        "matrix instructions were serialized": plain and "serialized" in log,
-        "the launcher passes other arguments": passed != taken,
+        "matrix instructions were serialized": plain and "serialized" in ptxas_log,
+        "the launcher passes other arguments": passed_types != taken_types,
         "the launcher starts other threads": not re.search(rf"\.reqntid {32 * metadata.num_warps}\b", ptx),
         "needs scratch or clusters": needs_more,
     }
@@ -44,7 +53,8 @@ def report(launch, capability):
 
 
 def main():
-    triton.knobs.compilation.always_compile = triton.knobs.nvidia.dump_ptxas_log = True
+    triton.knobs.compilation.always_compile = True
+    triton.knobs.nvidia.dump_ptxas_log = True
     print("Triton", triton.__version__)
     failures = 0
     for capability in SHARED_BYTES:

@@ -13,14 +13,16 @@ from paddle_flashmask_npu.masks.positions import Positions, whole_positions
 TOKENS = 512
 
 
-class Recorder:
-    """A device with no memory."""
+class RecordingDevice:
+    """A device with no memory, which keeps its launches in a list."""
 
     def __init__(self, tile_sizes):
-        self.tile_sizes, self.launches = tile_sizes, []
+        self.tile_sizes = tile_sizes
+        self.launches = []
 
     def empty(self, shape, dtype):
-        return Array(256, dtype, shape, [prod(shape[axis + 1 :]) for axis in range(len(shape))])
+        strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        return Array(address=256, dtype=dtype, shape=shape, strides=strides)
 
     def upload(self, array):
         return self.empty(array.shape, array.dtype.name)
@@ -30,26 +32,49 @@ class Recorder:
 
 
 def variants(tile_sizes):
-    """A label and a launch, for each kernel at the largest dim of each tile size, plain and with every term."""
+    """Yield a label and a launch for each kernel, plain and with every term, at the largest dim of each tile size."""
     calls = [(dim, dim, every_term) for dim in (64, 128, 256) for every_term in (False, True)]
-    for dim, value_dim, every_term in [*calls, (192, 128, False), (27, 5, False)]:
+    calls += [(192, 128, False), (27, 5, False)]
+    for dim, value_dim, every_term in calls:
         dtype = "float16" if every_term else "bfloat16"
+        terms = "every term" if every_term else "plain"
+        dims = f"{dim}/{value_dim}"
         for launch in launches(tile_sizes, dim, value_dim, dtype, every_term=every_term):
-            terms, tile = "every term" if every_term else "plain", "{}x{}".format(*launch.size)
-            yield f"{launch.kernel.__name__:14} {f'{dim}/{value_dim}':7} {dtype:8} {terms:10} {tile:7}", launch
+            tile = f"{launch.size.block_m}x{launch.size.block_n}"
+            yield f"{launch.kernel.__name__:14} {dims:7} {dtype:8} {terms:10} {tile:7}", launch
 
 
 def launches(tile_sizes, dim, value_dim, dtype, *, every_term):
-    """One launch of each kernel: for causal documents, or with ``every_term`` for all that the kernels can do."""
-    device = Recorder(tile_sizes)
-    query, key, value, grad_out = (device.empty((2, TOKENS, 4, n), dtype) for n in (dim, dim, value_dim, value_dim))
-    mask = masks.causal_document([200, TOKENS - 200])
-    terms = passes.KernelParams(Pattern(mask, whole_positions(mask)), 0.1)
-    if every_term:
-        three_runs = masks.FlashMask(np.tile([10, 20, 30, 40], (1, 1, TOKENS, 1)), causal=False)
-        spread = np.arange(TOKENS) * 9
-        pattern = Pattern(three_runs, Positions(spread, spread, spread), np.eye(36, dtype=bool)[None, None])
-        terms = passes.KernelParams(pattern, 0.1, 30.0, device.empty((1, 4), "float32"), True, passes.DropoutCodes(0.1))
-    out, lse = passes.forward(device, query, key, value, terms, float32_out=every_term)
-    passes.backward(device, query, key, value, out, lse, grad_out, terms, float32_out=every_term)
+    """Return one launch of each kernel: for causal documents, or with ``every_term`` for all that they can do."""
+    device = RecordingDevice(tile_sizes)
+    query_or_key = device.empty((2, TOKENS, 4, dim), dtype)
+    value = device.empty((2, TOKENS, 4, value_dim), dtype)
+    inputs = (query_or_key, query_or_key, value)
+    params = every_term_params(device) if every_term else plain_params()
+    out, lse = passes.forward(device, *inputs, params, float32_out=every_term)
+    grad_out = device.empty(out.shape, dtype)
+    passes.backward(device, *inputs, out, lse, grad_out, params, float32_out=every_term)
     return device.launches
+
+
+def plain_params():
+    mask = masks.causal_document([200, TOKENS - 200])
+    return passes.KernelParams(pattern=Pattern(mask=mask, positions=whole_positions(mask)), scale=0.1)
+
+
+def every_term_params(device):
+    """Return a call with three runs in a column, blocks that don't line up with the tiles, and every score term."""
+    scattered = np.arange(TOKENS) * 9
+    pattern = Pattern(
+        mask=masks.FlashMask(np.tile([10, 20, 30, 40], (1, 1, TOKENS, 1)), causal=False),
+        positions=Positions(rows=scattered, columns=scattered, diagonal=scattered),
+        block_mask=np.eye(36, dtype=bool)[None, None],
+    )
+    return passes.KernelParams(
+        pattern=pattern,
+        scale=0.1,
+        softcap=30.0,
+        alibi_slopes=device.empty((1, 4), "float32"),
+        alibi_sqrt=True,
+        dropout=passes.DropoutCodes(probability=0.1),
+    )
