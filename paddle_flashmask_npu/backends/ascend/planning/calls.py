@@ -6,7 +6,7 @@ from enum import IntEnum
 import numpy as np
 
 from ...._core.arrays import Ints
-from ....masks.flashmask import Immutable
+from ....masks.immutable import Immutable
 from .pieces import Pieces
 
 TRIANGLE_SHAPE = (2048, 2048)

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...._core.arrays import Ints
-from ....masks.flashmask import FlashMask, Immutable
+from ....masks.flashmask import FlashMask
+from ....masks.immutable import Immutable
 from ....masks.positions import Positions
 from ....masks.tiles import BLOCK
 from . import cuts, dense, packed
