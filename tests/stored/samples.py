@@ -1,6 +1,6 @@
-"""Objects that users store, and what each one does. Every release can run this file.
+"""Objects that users store, and what each one does, through public names alone.
 
-Run as a script, it writes the files of the release that Python imports. ``0.1.0/`` came from commit 39cba77:
+Run as a script on commit 39cba77, it wrote the files in ``0.1.0/``:
 
     PYTHONPATH=CHECKOUT_OF_THAT_COMMIT python tests/stored/samples.py tests/stored/0.1.0
 
@@ -168,7 +168,8 @@ def nsa_output(layer):
 
 
 def write(folder, run_ranks):
-    behaviours, outputs = {}, {}
+    behaviours = {}
+    outputs = {}
     for kind, (make, behaviour) in KINDS.items():
         for name, thing in make(run_ranks).items():
             (folder / f"{kind}-{name}.pickle").write_bytes(pickle.dumps(thing))
@@ -187,6 +188,6 @@ def write(folder, run_ranks):
 
 
 if __name__ == "__main__":
-    from tests.parallel import fabric  # That release's own double of a process group.
+    from tests.parallel import fabric  # Only 39cba77 has its double of a process group under this name.
 
     write(Path(sys.argv[1]), lambda world_size, function: fabric.Fabric(world_size).run(function))
