@@ -1,6 +1,7 @@
 """The asynchronous transport, and all that lies above it, on the strict in-process double."""
 
 import gc
+import pickle
 from collections import Counter
 
 import numpy as np
@@ -18,6 +19,7 @@ from paddle_flashmask_npu.parallel.transport.base import message_turn
 from .. import reference
 from ..doubles.process_group import CommunicationError, FakeProcessGroup
 from .cases import KV_CACHES, Case, check, family_cases, leaf, numbers, random_case, strategies
+from .launch import ROOT
 from .scenarios import SCENARIOS, SWAPPED_BACKWARD_PASSES, the_loss_is_the_mean_over_all_tokens
 
 slow = pytest.mark.slow
@@ -351,3 +353,15 @@ def test_a_broadcast_bias_keeps_its_accuracy_over_a_million_rows(algorithm, bias
     first, second = FakeProcessGroup(2).run(rank)
     reference.assert_close((first["bias"] + second["bias"])[..., :4], expected.grads["bias"], "float32", "bias")
     reference.assert_close(first["sink"] + second["sink"], expected.grads["sink"], "float32", "sink")
+
+
+def test_a_used_plan_that_version_0_1_0_stored_keeps_the_placement_of_its_like():
+    """The file holds ``make_plan(mask.with_window(2), 3, "ring", like=make_plan(mask, 3))``, pickled after a pass."""
+    mask = fm.masks.causal_document([14, 3, 7])
+    stored = pickle.loads((ROOT / "tests" / "stored" / "0.1.0" / "like-plan.pickle").read_bytes())
+    made_today = make_plan(mask.with_window(2), 3, "ring", like=make_plan(mask, 3))
+    case = Case(made_today.mask)
+
+    # Ranks compare their plans, so this also shows that all three are the same.
+    plans = [stored, pickle.loads(pickle.dumps(stored)), made_today]
+    FakeProcessGroup(3).run(lambda group: check(ContextParallel(group, "ring"), case, plans[group.rank]))
