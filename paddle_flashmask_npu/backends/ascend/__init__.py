@@ -6,5 +6,6 @@
 import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
-    __name__, submod_attrs={"backend": ["backward", "first_use_checks", "forward", "refusal", "unavailable"]}
+    __name__,
+    submod_attrs={"backend": ["backward", "first_use_checks", "forward", "refusal", "reservation", "unavailable"]},
 )

@@ -25,10 +25,6 @@ def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) 
         return "Ascend's operator has no softcap"
     if params.bias_needs_grad:
         return "Ascend's operator gives no gradient for a bias"
-    if params.bias is not None and params.dropout is not None:
-        # A learned bias looks constant in recompute's first forward pass. If that pass took the operator and its
-        # replay took another backend, the two would drop different weights.
-        return "dropout with a bias must draw one pattern whether or not the bias needs a gradient"
     heads, dim = query.shape[2], max(key.shape[3], value.shape[3])
     if dim > operator.MAX_DIM:
         return f"Ascend's operator takes head dims up to {operator.MAX_DIM}"
@@ -41,6 +37,18 @@ def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) 
     # The operator scales a bias too, so it is given the bias over the scale.
     if abs(params.scale) * LARGEST_BIAS[query.dtype] < _NEGLIGIBLE_BIAS and _builds_a_bias(query, params):
         return f"softmax_scale is too near 0 for Ascend's operator to take a bias in {query.dtype}"
+    return None
+
+
+def reservation(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> str | None:
+    """Return why a call that names no backend should not come here, though the operator could run it, or None.
+
+    A learned bias looks constant in recompute's first forward pass. If that pass took the operator, and its replay
+    took a backend that gives the bias a gradient, the two would drop different weights. A call that names this
+    backend can't change its route, so it needs no such care.
+    """
+    if params.bias is not None and params.dropout is not None:
+        return "dropout with a bias must draw one pattern whether or not the bias needs a gradient"
     return None
 
 

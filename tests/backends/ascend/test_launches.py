@@ -213,6 +213,12 @@ def test_dropout_with_a_bias_takes_the_portable_path_even_when_the_bias_looks_co
     assert not seen.calls
 
 
+def test_a_call_that_names_the_backend_may_have_dropout_and_a_constant_bias():
+    with fake_ascend.watch() as seen:
+        step(fm.masks.causal(5), bias=paddle.zeros([5, 5]), dropout=0.5)
+    assert all(call.pse_bytes and call.dropout_bytes for call in seen.calls[-2:]) and len(seen.calls) >= 2
+
+
 def test_launches_follow_the_current_stream_device_and_thread():
     mask, results = fm.masks.causal_document([5, 7]), []
 

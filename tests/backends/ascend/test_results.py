@@ -289,6 +289,20 @@ def test_dropout_with_a_learned_bias_repeats_under_recompute(reentrant):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("terms", [(), ("sink",), ("bias", "sink")], ids=str)
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(1, 0, 5), (1, 5, 0), (1, 0, 0), (0, 5, 5)])
+def test_empty_axes_in_every_dtype_and_with_learned_terms(batch, queries, keys, terms, dtype):
+    rng = np.random.default_rng(0)
+    inputs = random_inputs(rng, queries, keys, batch=batch, dtype=dtype)
+    learned = {name: normal(rng, [2] if name == "sink" else [2, 1, 1]) for name in terms}
+    out, lse = fm.flashmask_attention(*inputs, causal=True, return_softmax_lse=True, backend="ascend", **learned)
+    assert (out.shape, out.dtype, lse.shape) == ([batch, queries, 2, 16], inputs[0].dtype, [batch, 2, queries])
+    out.backward(paddle.ones_like(out))
+    for tensor in (*inputs, *learned.values()):
+        assert 0 in tensor.shape or not to_numpy(tensor.grad).any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_sinks_and_a_tail_that_sees_nothing(dtype):
     rng, indices = np.random.default_rng(0), np.array([[3, 3, 3, 5, 5, 0, 0, 0]])
     visible = reference.dense_from_indices(indices[:, None, :, None], True, 8)
