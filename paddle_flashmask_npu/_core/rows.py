@@ -99,7 +99,7 @@ class RowIndex:
         """Return float32 ``total`` with ``rows`` at the positions on axis 0. It may change ``total``."""
         if self.as_slice is not None:
             return put_at(total, 0, self.as_slice, rows)
-        return paddle.scatter(total, self._uploaded("positions", total.place), rows)
+        return overwrite_rows(total, self._uploaded("positions", total.place), rows)
 
     @cached_property
     def first_repeat(self) -> int | None:
@@ -128,6 +128,11 @@ class RowIndex:
 def gather_rows(tensor: Tensor, positions: Tensor, axis: int = 0) -> Tensor:
     """Return the rows at ``positions``, a flat integer tensor that is already on the device."""
     return paddle.gather(tensor, positions, axis=axis)
+
+
+def overwrite_rows(total: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
+    """Return float32 ``total`` with ``rows`` at ``positions``, a flat integer tensor that is already on the device."""
+    return paddle.scatter(total, positions, rows)
 
 
 def scatter_add_rows(rows: Tensor, positions: Tensor, total: int) -> Tensor:

@@ -12,7 +12,7 @@ import paddle_flashmask_npu as fm
 from paddle_flashmask_npu import backends
 from paddle_flashmask_npu.backends import selfcheck
 from paddle_flashmask_npu.backends.ascend import aclnn
-from paddle_flashmask_npu.backends.ascend import nsa as selected
+from paddle_flashmask_npu.backends.ascend.selfcheck import nsa_checks
 
 from ..doubles import fake_ascend
 from ..harness import normal, to_numpy
@@ -152,6 +152,7 @@ def test_the_layer_runs_on_the_operators_without_waiting(dtype):
 
 
 def test_the_checks_that_doctor_runs_pass_and_can_fail():
-    assert [problem for _, problem in selected.first_use_checks()] == [None] * 4
+    place = paddle.empty([1]).place
+    assert [check.mismatch() for check in nsa_checks(place)] == [None] * 4
     with fake_ascend.wrong_results("NsaSelectedAttentionGrad", output="dk"):
-        assert "the gradient of key" in next(selected.first_use_checks())[1]
+        assert "the gradient of key" in next(nsa_checks(place)).mismatch()

@@ -6,45 +6,64 @@ python tools/benchmarks/ascend_plans.py [--tokens 32768] [--alibi] [--dropout] [
 import argparse
 import statistics
 import time
+from collections.abc import Iterator
 
 import numpy as np
 
 import paddle_flashmask_npu as fm
+from paddle_flashmask_npu._core.arrays import ceil_div
 from paddle_flashmask_npu.masks.gallery import FAMILIES, example, mixed_lengths
 from paddle_flashmask_npu.masks.tiles import live_tiles
 
 DOCUMENTS = np.array([1311, 97, 2460, 533, 1790, 41, 868, 1092])
+"""The proportions of the documents, or blocks, in each family's mask."""
+TILE = 128
 
 
-def other_masks(tokens):
-    """Some that belong to no family."""
-    rng, columns = np.random.default_rng(0), np.arange(tokens)
+def named_masks(tokens: int) -> Iterator[tuple[str, fm.FlashMask]]:
+    """Yield a mask of each family, and then some masks that belong to none."""
+    document_ends = DOCUMENTS.cumsum() * tokens // DOCUMENTS.sum()
+    lengths = np.diff(document_ends, prepend=0).tolist()
+    for family in FAMILIES:
+        yield family, example(family, lengths)
+
     yield "documents of 32 tokens", fm.masks.causal_document([32] * (tokens // 32))
-    staircase = np.stack([0 * columns + tokens, columns // 256 * 256], axis=-1)
+    block_starts = np.arange(tokens) // 256 * 256
+    staircase = np.stack([np.full(tokens, tokens), block_starts], axis=-1)
     yield "block-causal, blocks of 256", fm.FlashMask(staircase[None, None], causal=False)
-    for run in (1, 128):
-        indices = rng.integers(0, tokens, (1, 1, -(-tokens // run), 4)).repeat(run, axis=2)[:, :, :tokens]
-        yield f"random indices, runs of {run}", fm.FlashMask(indices, causal=False)
+    rng = np.random.default_rng(0)
+    for repeats, every in ((1, "for each column"), (128, "every 128 columns")):
+        distinct = rng.integers(0, tokens, (1, 1, ceil_div(tokens, repeats), 4))
+        indices = distinct.repeat(repeats, axis=2)[:, :, :tokens]
+        yield f"random indices, drawn anew {every}", fm.FlashMask(indices, causal=False)
 
 
-def print_costs(tokens, **terms):
-    lengths = np.diff(DOCUMENTS.cumsum() * tokens // DOCUMENTS.sum(), prepend=0).tolist()
-    print("| Mask | Calls | Pairs / visible | Pairs / live tiles | Mask MiB | Route |\n|---|---|---|---|---|---|")
-    for name, mask in [*((family, example(family, lengths)) for family in FAMILIES), *other_masks(tokens)]:
-        plan, live = fm.explain(mask, **terms), len(live_tiles(mask, 128, 128).row) * 128**2
-        route = ", ".join(line.partition(" call")[0] for line in plan.route)
-        ratios = f"{plan.computed_pairs / plan.visible_pairs:.2f} | {plan.computed_pairs / live:.2f}"
-        print(f"| {name} | {plan.calls} | {ratios} | {plan.mask_bytes / 2**20:.0f} | {route} |")
+def print_costs(tokens: int, heads: int, alibi: bool, dropout: bool) -> None:
+    """Print a Markdown table with a row for each mask's plan."""
+    print(
+        "| Mask | Calls a pass | Computed pairs over visible pairs | Computed pairs over pairs in live tiles "
+        "| Mask memory, MiB | Calls by sparse mode |"
+    )
+    print("|---|---|---|---|---|---|")
+    for name, mask in named_masks(tokens):
+        plan = fm.explain(mask, heads=heads, alibi=alibi, dropout=dropout)
+        over_visible = plan.computed_pairs / plan.visible_pairs
+        over_live = plan.computed_pairs / (len(live_tiles(mask, TILE, TILE).row) * TILE**2)
+        mask_mib = plan.mask_bytes / 2**20
+        modes = ", ".join(line.partition(" call")[0] for line in plan.route)
+        print(f"| {name} | {plan.calls} | {over_visible:.2f} | {over_live:.2f} | {mask_mib:.0f} | {modes} |")
 
 
-def print_planning_time(name, lengths):
-    times = []
+def print_planning_time(description: str, lengths: list[int]) -> None:
+    """Print the median time of nine plans for causal documents of these lengths."""
+    seconds = []
     for _ in range(9):
-        mask = fm.masks.causal_document(lengths)  # A new one, because plans are kept.
+        mask = fm.masks.causal_document(lengths)  # A new mask each time, because a mask keeps its plans.
         start = time.perf_counter()
         fm.explain(mask)
-        times.append(time.perf_counter() - start)
-    print(f"Planning {sum(lengths):,} tokens in {len(lengths):,} {name}: {1000 * statistics.median(times):.0f} ms")
+        seconds.append(time.perf_counter() - start)
+    milliseconds = 1000 * statistics.median(seconds)
+    print(f"Planning {sum(lengths):,} tokens in {len(lengths):,} {description}: {milliseconds:.0f} ms")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,17 @@
 """CANN's operator libraries, through ctypes. `launch` runs any aclnn operator on Paddle's current stream."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from ctypes import POINTER, byref, c_char_p, c_double, c_int32, c_int64, c_uint64, c_void_p
-from functools import cache
-from typing import Any, TypeAlias
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
 
 import paddle
 from paddle import Tensor
 
-from ..._core.paddle_compat import empty
+from ..._core.paddle_compat import Place, empty
 
 # In the order in which Paddle searches them. Newer releases keep attention in a library of its own.
 OPERATOR_LIBRARIES = ("libcust_opapi.so", "libopapi.so", "libopapi_transformer.so")
@@ -25,9 +26,11 @@ _DTYPE_CODES = {
     paddle.bool: 12,
     paddle.bfloat16: 27,
 }
-_FORMAT_NCHW, _FORMAT_ND = 0, 2
+_FORMAT_NCHW = 0
+_FORMAT_ND = 2
 
 _INTS = POINTER(c_int64)
+# The result type and the argument types of each runtime function that we call.
 _RUNTIME = {
     # dims, rank, dtype, strides, offset, format, storage dims, storage rank, data
     "aclCreateTensor": (c_void_p, [_INTS, c_uint64, c_int32, _INTS, c_int64, c_int32, _INTS, c_uint64, c_void_p]),
@@ -45,21 +48,22 @@ Argument: TypeAlias = Tensor | Sequence[int] | float | int | str | None
 
 
 def has(*operators: str) -> bool:
-    """Whether this CANN has both halves of every one of these operators, which are named without ``aclnn``."""
+    """Return whether this CANN has both functions of each of these operators, which are named without ``aclnn``."""
     return all(_symbol(f"aclnn{name}{half}") is not None for name in operators for half in ("GetWorkspaceSize", ""))
 
 
-@cache
+@lru_cache
 def missing(*operators: str) -> str | None:
-    """Why these operators can't be launched on this machine, or None if they can."""
+    """Return why these operators can't be launched on this machine, or None if they can."""
     libraries, errors = _load()
     if not any(name in libraries for name in OPERATOR_LIBRARIES):
         return f"CANN's libopapi.so can't be loaded ({errors['libopapi.so']}); source CANN's set_env.sh first"
-    absent = [name for name in _RUNTIME if _symbol(name) is None] + [f"aclnn{op}" for op in operators if not has(op)]
+    absent = [name for name in _RUNTIME if _symbol(name) is None]
+    absent += [f"aclnn{name}" for name in operators if not has(name)]
     return f"this CANN lacks {', '.join(absent)}" if absent else None
 
 
-def launch(operator: str, place: Any, *arguments: Argument) -> None:
+def launch(operator: str, place: Place, *arguments: Argument) -> None:
     """Queue ``aclnn<operator>`` on the current stream of the device at ``place``. It doesn't wait for the result.
 
     ``arguments`` are those of ``aclnn<operator>GetWorkspaceSize`` less the last two, and each one's Python type gives
@@ -68,20 +72,23 @@ def launch(operator: str, place: Any, *arguments: Argument) -> None:
     The tensors and the workspace are held until the work is queued. From then on the stream's order protects them, as
     it does for Paddle's own kernels: whatever reuses their memory is queued later.
     """
-    stream = paddle.device.current_stream(paddle.CustomPlace("npu", place.custom_device_id())).stream_base.raw_stream
-    arguments = tuple(x.contiguous() if isinstance(x, Tensor) else x for x in arguments)
+    device = place.custom_device_id()
+    stream = paddle.device.current_stream(paddle.CustomPlace("npu", device)).stream_base.raw_stream
+    arguments = tuple(argument.contiguous() if isinstance(argument, Tensor) else argument for argument in arguments)
     # A thread has no context until it is given one, and backward may run on a thread of its own.
-    _call("aclrtSetCurrentContext", _context(place.custom_device_id()))
+    _call("aclrtSetCurrentContext", _context(device))
     with ExitStack() as handles:
-        size, executor = c_uint64(), c_void_p()
-        converted = [_converted(argument, handles) for argument in arguments]
+        size = c_uint64()
+        executor = c_void_p()
+        converted = [_to_c_value(argument, handles) for argument in arguments]
         _call(f"aclnn{operator}GetWorkspaceSize", *converted, byref(size), byref(executor))
         workspace = _workspace(size.value, place, executor)
         address = None if workspace is None else workspace.data_ptr()
         _call(f"aclnn{operator}", c_void_p(address), size, executor, c_void_p(stream))
 
 
-def _workspace(size: int, place: Any, executor: c_void_p) -> Tensor | None:
+def _workspace(size: int, place: Place, executor: c_void_p) -> Tensor | None:
+    """Allocate a launch's scratch memory, or return None if it needs none. If that fails, free the executor."""
     try:
         return empty([size], paddle.uint8, place) if size else None
     except BaseException:
@@ -92,7 +99,8 @@ def _workspace(size: int, place: Any, executor: c_void_p) -> Tensor | None:
         raise
 
 
-def _converted(argument: Argument, handles: ExitStack) -> Any:
+def _to_c_value(argument: Argument, handles: ExitStack) -> c_void_p | c_char_p | c_double | c_int64:
+    """Convert an argument for ctypes. A tensor or a list becomes a handle, which ``handles`` frees when it closes."""
     if argument is None:
         return c_void_p()
     if isinstance(argument, str):
@@ -102,9 +110,11 @@ def _converted(argument: Argument, handles: ExitStack) -> Any:
     if isinstance(argument, int):
         return c_int64(argument)
     if isinstance(argument, Tensor):
-        kind, handle = "Tensor", _tensor_handle(argument)
+        kind = "Tensor"
+        handle = _tensor_handle(argument)
     elif isinstance(argument, Sequence):
-        kind, handle = "IntArray", _symbol("aclCreateIntArray")(_ints(argument), len(argument))
+        kind = "IntArray"
+        handle = _symbol("aclCreateIntArray")(_int64_array(argument), len(argument))
     else:
         raise TypeError(f"an aclnn argument must be a tensor, a list or a Python scalar, got {type(argument).__name__}")
     if not handle:
@@ -114,30 +124,32 @@ def _converted(argument: Argument, handles: ExitStack) -> Any:
 
 
 def _tensor_handle(tensor: Tensor) -> int | None:
-    shape = list(tensor.shape)
-    strides = [1] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * shape[axis]
-    dims, layout = _ints(shape), _FORMAT_NCHW if len(shape) == 4 else _FORMAT_ND  # As Paddle's own kernels do.
-    return _symbol("aclCreateTensor")(
-        dims, len(shape), _DTYPE_CODES[tensor.dtype], _ints(strides), 0, layout, dims, len(shape), tensor.data_ptr()
-    )
+    """Describe a contiguous tensor to CANN. Return the ``aclTensor*``, or None if CANN fails to make one."""
+    shape = tensor.shape
+    rank = len(shape)
+    dims = _int64_array(shape)
+    strides = _int64_array([math.prod(shape[axis + 1 :]) for axis in range(rank)])
+    offset = 0
+    layout = _FORMAT_NCHW if rank == 4 else _FORMAT_ND  # As Paddle's own kernels do.
+    create = _symbol("aclCreateTensor")
+    return create(dims, rank, _DTYPE_CODES[tensor.dtype], strides, offset, layout, dims, rank, tensor.data_ptr())
 
 
-def _ints(values: Sequence[Any]) -> Any:
+def _int64_array(values: Sequence[Any]) -> "ctypes.Array[c_int64]":
     return (c_int64 * len(values))(*values)
 
 
-@cache
+@lru_cache
 def _context(device: int) -> c_void_p:
-    """The device's default context, which is the one that paddle-custom-npu uses."""
+    """Return the device's default context, which is the one that paddle-custom-npu uses."""
     context = c_void_p()
     _call("aclrtSetDevice", device)
     _call("aclrtGetCurrentContext", byref(context))
     return context
 
 
-def _call(name: str, *arguments: Any) -> None:
+def _call(name: str, *arguments: object) -> None:
+    """Call one of CANN's functions, and raise with CANN's own message unless it returns 0."""
     function = _symbol(name)
     if function is None:
         raise RuntimeError(f"this CANN lacks {name}")
@@ -147,12 +159,14 @@ def _call(name: str, *arguments: Any) -> None:
 
 
 def _recent_message() -> str:
+    """Return CANN's description of this thread's last error."""
     return (_symbol("aclGetRecentErrMsg")() or b"CANN gave no message").decode(errors="replace").strip()
 
 
-@cache
+@lru_cache
 def _symbol(name: str) -> Any:
-    for library in _load()[0].values():
+    """Return the ctypes function of this name from the first of CANN's libraries that has it, or None."""
+    for library in _load().loaded.values():
         if hasattr(library, name):
             function = getattr(library, name)
             if name in _RUNTIME:
@@ -161,13 +175,19 @@ def _symbol(name: str) -> Any:
     return None
 
 
-@cache
-def _load() -> tuple[dict[str, ctypes.CDLL], dict[str, str]]:
-    """The libraries that load, and the loader's message for each of the others."""
-    libraries, errors = {}, {}
+class _Libraries(NamedTuple):
+    loaded: dict[str, ctypes.CDLL]
+    errors: dict[str, str]
+    """The loader's message for each library that didn't load."""
+
+
+@lru_cache
+def _load() -> _Libraries:
+    """Try to load each of CANN's libraries. No release has all of them."""
+    libraries = _Libraries(loaded={}, errors={})
     for name in _LIBRARIES:
         try:
-            libraries[name] = ctypes.CDLL(name)
+            libraries.loaded[name] = ctypes.CDLL(name)
         except OSError as error:
-            errors[name] = str(error)
-    return libraries, errors
+            libraries.errors[name] = str(error)
+    return libraries

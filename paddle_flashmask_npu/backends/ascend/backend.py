@@ -1,41 +1,40 @@
-"""The backend's functions: what it refuses, and its passes behind their checks at first use."""
+"""The backend's functions: what it refuses, and its two passes behind their checks at first use."""
 
-import functools
-from collections.abc import Iterator
-
-import paddle
 from paddle import Tensor
 
-from .. import selfcheck
+from .. import selfcheck as driver
 from ..contract import AttentionParams, Gradients
-from . import aclnn, operator, passes, trials
-from .dense import LARGEST_BIAS
-from .planning import Mode
+from . import aclnn, operator, passes, selfcheck
+from .planning import DenseCall
 
 _NEGLIGIBLE_BIAS = 100
 """A key whose bias lies this far below its row's largest has no weight."""
 
 
 def unavailable() -> str | None:
+    """Return why CANN's attention operator can't be launched on this machine, or None if it can."""
     return aclnn.missing(*operator.BATCHED, *operator.PACKED)
 
 
 def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> str | None:
+    """Return why the operator can't run this call, forward and backward, or None if it can."""
     if params.softcap is not None:
         return "Ascend's operator has no softcap"
     if params.bias_needs_grad:
         return "Ascend's operator gives no gradient for a bias"
-    heads, dim = query.shape[2], max(key.shape[3], value.shape[3])
+    heads = query.shape[2]
+    dim = max(key.shape[3], value.shape[3])
     if dim > operator.MAX_DIM:
         return f"Ascend's operator takes head dims up to {operator.MAX_DIM}"
     if heads > operator.MAX_HEADS:
         return f"Ascend's operator takes up to {operator.MAX_HEADS} heads"
-    if heads * operator.aligned(dim) > operator.MAX_TOKEN_STRIDE:
+    if heads * operator.padded_dim(dim) > operator.MAX_TOKEN_STRIDE:
         return f"Ascend's operator takes up to {operator.MAX_TOKEN_STRIDE} elements a token, over all heads"
     if params.dropout is not None and not aclnn.has(operator.DROPOUT):
         return aclnn.missing(operator.DROPOUT)
-    # The operator scales a bias too, so it is given the bias over the scale.
-    if abs(params.scale) * LARGEST_BIAS[query.dtype] < _NEGLIGIBLE_BIAS and _builds_a_bias(query, params):
+    # The operator scales a bias too, so it is given the bias over the scale, which must fit the query's dtype.
+    largest_scaled_bias = abs(params.scale) * operator.LARGEST_BIAS[query.dtype]
+    if largest_scaled_bias < _NEGLIGIBLE_BIAS and _needs_a_bias_tensor(query, params):
         return f"softmax_scale is too near 0 for Ascend's operator to take a bias in {query.dtype}"
     return None
 
@@ -52,14 +51,10 @@ def reservation(query: Tensor, key: Tensor, value: Tensor, params: AttentionPara
     return None
 
 
-def _builds_a_bias(query: Tensor, params: AttentionParams) -> bool:
-    has_terms = params.bias is not None or params.alibi_slopes is not None
-    return has_terms and any(call.mode is Mode.DENSE for call in passes.plan_of(query, params).calls)
-
-
 def forward(
     query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, *, float32_out: bool = False
 ) -> tuple[Tensor, Tensor]:
+    """Return the output and the LSE, after checking any kind of operator call that this device hasn't yet made."""
     _check_first_use(query, params)
     return passes.forward(query, key, value, params, float32_out=float32_out)
 
@@ -75,21 +70,20 @@ def backward(
     *,
     float32_out: bool = False,
 ) -> Gradients:
+    """Return the gradients, after checking any kind of operator call that this device hasn't yet made."""
     _check_first_use(query, params)
     return passes.backward(query, key, value, out, lse, grad_out, params, float32_out=float32_out)
 
 
+def _needs_a_bias_tensor(query: Tensor, params: AttentionParams) -> bool:
+    """Return whether the operator would be given a bias: the caller's own, or ALiBi in a dense call."""
+    if params.bias is None and params.alibi_slopes is None:
+        return False
+    return any(isinstance(call, DenseCall) for call in passes.plan_of(query, params).calls)
+
+
 def _check_first_use(query: Tensor, params: AttentionParams) -> None:
-    for kind in trials.kinds_in(passes.plan_of(query, params), params, query.dtype):
-        selfcheck.require(kind.name, query.place, functools.partial(trials.mismatch, kind, query.place))
-
-
-def first_use_checks() -> Iterator[tuple[str, str | None]]:
-    """Run every kind of call on the current device, and give its name with what went wrong, or None."""
-    place = paddle.empty([1]).place
-    for kind in trials.every_kind():
-        try:
-            problem = trials.mismatch(kind, place)
-        except (RuntimeError, OSError) as error:  # CANN refused the call, or the device failed it.
-            problem = str(error)
-        yield kind.name, problem
+    """Raise if this device gives wrong results for a kind of operator call that the plan needs."""
+    for kind in selfcheck.kinds_in(passes.plan_of(query, params), params, query.dtype):
+        check = selfcheck.attention_check(kind, query.place)
+        driver.require(check.name, query.place, check.mismatch)

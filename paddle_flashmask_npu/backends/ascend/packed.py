@@ -1,112 +1,163 @@
-"""A variable-length call on the device."""
+"""Preparing one variable-length call on the device."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
 from ..._core.arrays import Ints, concat_ranges
+from ..._core.paddle_compat import Place
+from ..._core.rows import RowIndex
+from ..._core.tensors import device_name
 from ..contract import AttentionParams
 from . import operator
-from .planning import Mode, PackedCall
-from .tokens import Index, index_of, upload
-from .totals import SPARE, Banding, Bandings, Reach
+from .accumulators import SPARE_CHUNK, Chunking, Chunkings, TouchedChunks
+from .indices import DeviceRowIndex, upload_int32
+from .operator import Alibi, OperatorArguments, SequenceEnds
+from .planning import PackedCall, SparseMode
 
 
-class _Uploads(NamedTuple):
-    rows: Index
-    targets: Index
-    columns: Index
-    row_reach: Reach
-    column_reach: Reach
-    planes: Tensor
-    to_tokens: Tensor | None
-    to_sequences: Tensor | None
-    """These reorder the statistics, unless all sequences are as long as each other."""
+class _PackedIndices(NamedTuple):
+    """The lists of tokens that a call needs. They are made once, and kept with the call."""
+
+    rows: RowIndex
+    lse_rows: RowIndex
+    columns: RowIndex
+    row_target: TouchedChunks
+    column_target: TouchedChunks
+    planes: RowIndex
+    """The plane that each sequence lies in."""
+    lse_to_token_order: DeviceRowIndex | None
+    lse_to_operator_order: DeviceRowIndex | None
+    """These two reorder a flat LSE. They are None if the sequences are equally long, as a transpose then does it."""
 
 
-class PackedStep:
-    """Where a call's tokens come from and its results go, and the operator's arguments for its mask and ALiBi.
+class PackedLaunch:
+    """Where a variable-length call's tokens come from and its results go, and the arguments for its mask and ALiBi.
 
-    ``targets`` are ``rows``, but for those that pad a sequence, which are the spare row after the last.
+    Attributes:
+        rows: The query tokens that the call reads. A row that pads a sequence repeats the sequence's last.
+        lse_rows: The rows of the LSE that backward reads. A padding row reads a spare one after the last token.
+        columns: The key tokens that the call reads.
+        row_target: Where the output and the query's gradient go.
+        column_target: Where the gradients of key and value go.
+        arguments: The operator's arguments, less the scale and dropout.
     """
 
     def __init__(
-        self, call: PackedCall, params: AttentionParams, slopes: Tensor | None, query: Tensor, bandings: Bandings
+        self, call: PackedCall, params: AttentionParams, query: Tensor, slopes: Tensor | None, chunkings: Chunkings
     ) -> None:
-        """``query`` is folded, and ``slopes`` are ``[planes, heads]``, or ``[heads]`` if all planes share them."""
-        (_, self._heads, _), place, self._sequences = query.shape, query.place, call.sequences
-        self._uploads = uploads = call.derived(
-            (str(place), self._heads, bandings),
-            lambda: _uploaded(call, params.mask.num_queries, bandings, self._heads, place),
+        """``query`` is ``[tokens, heads, dim]``. ``slopes`` are ``[planes, heads]``, or ``[heads]`` for all planes."""
+        self._heads = query.shape[1]
+        self._sequences = call.sequences
+        self._indices = call.derived(
+            (device_name(query.place), self._heads, chunkings),
+            lambda: _indices_of(call, params.mask.num_queries, self._heads, chunkings, query.place),
         )
-        self.rows, self.targets, self.columns = uploads.rows, uploads.targets, uploads.columns
-        self.row_reach, self.column_reach = uploads.row_reach, uploads.column_reach
-        self.arguments = _mask_arguments(call, place)
+        self.rows = self._indices.rows
+        self.lse_rows = self._indices.lse_rows
+        self.columns = self._indices.columns
+        self.row_target = self._indices.row_target
+        self.column_target = self._indices.column_target
+        self.arguments = _mask_arguments(call, query.place)
         if slopes is not None:
-            slopes = slopes if slopes.ndim == 1 else paddle.gather(slopes, uploads.planes)
-            alibi = operator.Alibi(slopes, call.alibi_offset, params.alibi_sqrt)
+            sequence_slopes = slopes if slopes.ndim == 1 else self._indices.planes.take(slopes)
+            alibi = Alibi(slopes=sequence_slopes, offset=call.alibi_offset, sqrt=params.alibi_sqrt)
             self.arguments = self.arguments._replace(alibi=alibi)
 
-    def shaped(self, tokens: Tensor) -> Tensor:
+    def to_operator_layout(self, tokens: Tensor) -> Tensor:
+        """Return ``[tokens, heads, dim]`` as the operator takes it, which for this kind of call is unchanged."""
         return tokens
 
-    def results(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-        """The operator's output and LSE, as ``[tokens, heads, dim]`` and ``[tokens, heads]``."""
-        if self._uploads.to_tokens is None:
+    def read_results(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the operator's output as ``[tokens, heads, dim]``, and its flat LSE as ``[tokens, heads]``."""
+        reorder = self._indices.lse_to_token_order
+        if reorder is None:
             lse = lse.reshape([self._sequences, self._heads, -1]).transpose([0, 2, 1])
         else:
-            lse = paddle.gather(lse, self._uploads.to_tokens)
+            lse = reorder.take(lse)
         return out, lse.reshape([-1, self._heads])
 
-    def operator_lse(self, lse: Tensor) -> Tensor:
-        """A ``[tokens, heads]`` LSE, as the operator takes it."""
-        if self._uploads.to_sequences is None:
+    def lse_for_backward(self, lse: Tensor) -> Tensor:
+        """Return a ``[tokens, heads]`` LSE in the operator's order: each sequence's ``[heads, queries]`` in turn."""
+        reorder = self._indices.lse_to_operator_order
+        if reorder is None:
             return lse.reshape([self._sequences, -1, self._heads]).transpose([0, 2, 1])
-        return paddle.gather(lse.reshape([-1]), self._uploads.to_sequences)
+        return reorder.take(lse.reshape([-1]))
 
 
-def _mask_arguments(call: PackedCall, place: Any) -> operator.Arguments:
-    pieces, mode = call.pieces, call.mode
-    lengths = pieces.height.cumsum().tolist(), pieces.width.cumsum().tolist()
-    if mode is Mode.PREFIX:
-        return operator.Arguments(mode, operator.prefix_triangle(place), lengths=lengths, prefix=call.prefixes)
-    mask = None if mode is Mode.FULL else operator.triangle(place)
-    return operator.Arguments(mode, mask, call.window if mode is Mode.BAND else None, lengths)
+def _mask_arguments(call: PackedCall, place: Place) -> OperatorArguments:
+    """Return the operator's arguments that say what each row sees."""
+    mode = call.mode
+    ends = SequenceEnds(queries=call.pieces.height.cumsum().tolist(), keys=call.pieces.width.cumsum().tolist())
+    if mode is SparseMode.FULL:
+        return OperatorArguments(mode=mode, mask=None, sequence_ends=ends)
+    if mode is SparseMode.PREFIX:
+        return OperatorArguments(
+            mode=mode, mask=operator.prefix_mask(place), sequence_ends=ends, prefixes=call.prefixes
+        )
+    window = call.window if mode is SparseMode.BAND else None
+    return OperatorArguments(mode=mode, mask=operator.triangle_mask(place), sequence_ends=ends, window=window)
 
 
-def _uploaded(call: PackedCall, num_queries: int, bandings: Bandings, heads: int, place: Any) -> _Uploads:
+def _indices_of(call: PackedCall, num_queries: int, heads: int, chunkings: Chunkings, place: Place) -> _PackedIndices:
+    """List the tokens that the call reads and writes. ``num_queries`` is the number of rows in one plane."""
     pieces = call.pieces
-    rows, last = concat_ranges(pieces.top, pieces.height), (pieces.bottom - pieces.padding - 1).repeat(pieces.height)
-    sources = index_of(np.minimum(rows, last), place)
-    targets = upload(np.where(rows > last, bandings.rows.tokens, rows), place) if pieces.padding.any() else sources
-    columns = index_of(concat_ranges(pieces.left, pieces.width), place)
-    row_reach = _reach(pieces.top, pieces.height, pieces.padding, bandings.rows, place)
-    column_reach = _reach(pieces.left, pieces.width, np.zeros_like(pieces.width), bandings.columns, place)
-    planes = upload(pieces.top // num_queries, place)
-    if (pieces.height == pieces.height[0]).all():
-        return _Uploads(sources, targets, columns, row_reach, column_reach, planes, None, None)
-    stored_at = _statistics_order(pieces.height, heads)
-    inverse = np.empty_like(stored_at)
-    inverse[stored_at] = np.arange(len(stored_at), dtype=np.int32)
-    orders = upload(stored_at, place), upload(inverse, place)
-    return _Uploads(sources, targets, columns, row_reach, column_reach, planes, *orders)
+    query_tokens = chunkings.rows.tokens
+    padded_rows = concat_ranges(pieces.top, pieces.height)
+    last_real_rows = (pieces.bottom - pieces.padding_rows - 1).repeat(pieces.height)
+    is_padding = padded_rows > last_real_rows
+    rows = RowIndex(np.minimum(padded_rows, last_real_rows), query_tokens)
+    lse_rows = RowIndex(np.where(is_padding, query_tokens, padded_rows), query_tokens + 1) if is_padding.any() else rows
+
+    to_token_order = None
+    to_operator_order = None
+    if (pieces.height != pieces.height[0]).any():
+        stored_at = _statistics_order(pieces.height, heads)
+        inverse = np.empty_like(stored_at)
+        inverse[stored_at] = np.arange(len(stored_at), dtype=np.int32)
+        # These have an entry for every head of every token, so only the device keeps them.
+        to_token_order = DeviceRowIndex(upload_int32(stored_at, place), len(stored_at))
+        to_operator_order = DeviceRowIndex(upload_int32(inverse, place), len(inverse))
+
+    return _PackedIndices(
+        rows=rows,
+        lse_rows=lse_rows,
+        columns=RowIndex(concat_ranges(pieces.left, pieces.width), chunkings.columns.tokens),
+        row_target=_target(pieces.top, pieces.height, pieces.padding_rows, chunkings.rows),
+        column_target=_target(pieces.left, pieces.width, np.zeros_like(pieces.width), chunkings.columns),
+        planes=RowIndex(pieces.top // num_queries, query_tokens // num_queries),
+        lse_to_token_order=to_token_order,
+        lse_to_operator_order=to_operator_order,
+    )
 
 
-def _reach(firsts: Ints, lengths: Ints, padding: Ints, banding: Banding, place: Any) -> Reach:
-    """Of runs of tokens whose lengths include the padding at their ends."""
-    lasts = firsts + lengths - padding - 1
-    bands, shifts = banding.touched(firsts, lasts)
-    tokens = concat_ranges(firsts + shifts, lengths)
+def _target(first_tokens: Ints, lengths: Ints, padding: Ints, chunking: Chunking) -> TouchedChunks:
+    """Return where the results for these ranges of tokens go. The last ``padding`` of each go to the spare chunk."""
+    last_real_tokens = first_tokens + lengths - padding - 1
+    chunks, shifts = chunking.touched_by(first_tokens, last_real_tokens)
+    positions = concat_ranges(first_tokens + shifts, lengths)
+    joined_length = chunking.joined_length(chunks)
     if padding.any():
-        tokens[tokens > (lasts + shifts).repeat(lengths)] = banding.joined_length(bands)
-        bands.append(SPARE)
-    return Reach(bands, index_of(tokens, place))
+        is_padding = positions > (last_real_tokens + shifts).repeat(lengths)
+        positions[is_padding] = joined_length
+        chunks.append(SPARE_CHUNK)
+        joined_length += 1
+    return TouchedChunks(chunks=chunks, tokens=RowIndex(positions, joined_length))
 
 
 def _statistics_order(lengths: Ints, heads: int) -> Ints:
-    """Where each (token, head) lies in statistics that are stored as each sequence's ``[heads, length]`` in turn."""
-    first_head = concat_ranges((lengths.cumsum() - lengths) * heads, lengths).astype(np.int32)
-    steps = lengths.astype(np.int32).repeat(lengths)
-    return (first_head[:, None] + steps[:, None] * np.arange(heads, dtype=np.int32)).reshape(-1)
+    """Return where each (token, head) lies in statistics that hold each sequence's ``[heads, length]`` in turn.
+
+    Two heads, over sequences of two tokens and three::
+
+        token     0  1    2  3  4
+        head 0    0  1    4  5  6
+        head 1    2  3    7  8  9
+
+    The result reads this table column by column: ``[0, 2, 1, 3, 4, 7, 5, 8, 6, 9]``.
+    """
+    sequence_origins = (lengths.cumsum() - lengths) * heads
+    in_head_0 = concat_ranges(sequence_origins, lengths).astype(np.int32)
+    head_strides = lengths.astype(np.int32).repeat(lengths)
+    return (in_head_0[:, None] + head_strides[:, None] * np.arange(heads, dtype=np.int32)).reshape(-1)

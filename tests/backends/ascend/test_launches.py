@@ -10,9 +10,10 @@ import pytest
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu import backends
-from paddle_flashmask_npu.backends import ascend, selfcheck
-from paddle_flashmask_npu.backends.ascend import aclnn, passes, totals, trials
-from paddle_flashmask_npu.backends.ascend.planning import Mode, plans
+from paddle_flashmask_npu.backends import selfcheck
+from paddle_flashmask_npu.backends.ascend import accumulators, aclnn, passes
+from paddle_flashmask_npu.backends.ascend import selfcheck as kinds
+from paddle_flashmask_npu.backends.ascend.planning import SparseMode, plans
 from paddle_flashmask_npu.masks.gallery import FAMILIES, example
 
 from ...doubles import fake_ascend
@@ -74,7 +75,7 @@ def test_packed_documents_move_no_tokens():
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["packed", "dense"])
 def test_four_times_the_calls_on_four_times_the_tokens_copy_four_times_as_much(route, monkeypatch):
-    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(sequences=1, bias_cells=2 * 128**2))
+    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(sequences=1, bias_area=2 * 128**2))
     options, copied = {"bias": paddle.zeros([1, 1, 1, 1])} if route == "dense" else {}, []
 
     def counted(operation):
@@ -97,17 +98,17 @@ def test_four_times_the_calls_on_four_times_the_tokens_copy_four_times_as_much(r
 
 
 @pytest.mark.parametrize("family", ["global_window", "eviction"])
-def test_bands_wait_for_nothing_and_use_sound_kernels(family, monkeypatch):
-    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(call_cost=500, tile=16, mask_cells=2**12))
-    monkeypatch.setattr(totals, "SHORTEST_BAND", 1)
-    monkeypatch.setattr(totals, "CALLS_PER_BAND", 1)
+def test_chunks_wait_for_nothing_and_use_sound_kernels(family, monkeypatch):
+    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(call_cost=500, tile=16, mask_area=2**12))
+    monkeypatch.setattr(accumulators, "SHORTEST_CHUNK", 1)
+    monkeypatch.setattr(accumulators, "CALLS_PER_CHUNK", 1)
     with mock.patch.object(paddle, "split", wraps=paddle.split) as split:
         watched_second_step(example(family, LENGTHS))
     assert split.called
 
 
 def test_dense_masks_and_dropout_take_bounded_memory(monkeypatch):
-    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(mask_cells=2**16, dropout_cells=2**16))
+    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(mask_area=2**16, dropout_area=2**16))
     eviction = example("eviction", [640])
     assert watched_second_step(eviction).largest_mask_bytes <= 2**16
     seen = watched_second_step(fm.masks.causal(400), dropout=0.1)
@@ -159,20 +160,20 @@ def test_a_wrong_operator_is_caught_at_every_use(output, named, monkeypatch):
 
 def test_a_dropout_that_doesnt_repeat_is_caught(monkeypatch):
     seeds = iter(range(9))
-    monkeypatch.setattr(passes, "_stream_of", lambda *_: (next(seeds), 0))
-    kind = trials.Kind(Mode.CAUSAL, trials.DROPOUT, paddle.bfloat16)
-    assert "the gradient of value is off" in trials.mismatch(kind, paddle.empty([1]).place)
+    monkeypatch.setattr(passes, "_dropout_seed", lambda *_: (next(seeds), 0))
+    kind = kinds.CallKind(SparseMode.CAUSAL, kinds.Feature.DROPOUT, paddle.bfloat16)
+    assert "the gradient of value is off" in kinds.attention_check(kind, paddle.empty([1]).place).mismatch()
 
 
-def test_each_trial_makes_the_call_that_it_is_named_for():
+def test_each_check_makes_the_call_that_it_is_named_for():
     query = paddle.empty([2, 1, 4, 64])
-    for kind in trials.every_kind():
-        params = trials.trial_params(kind, query.place)
-        assert kind in trials.kinds_in(passes.plan_of(query, params), params, kind.dtype)
+    for kind in kinds.every_kind():
+        params = kinds.params_for(kind, query.place)
+        assert kind in kinds.kinds_in(passes.plan_of(query, params), params, kind.dtype)
 
 
 def test_the_whole_set_reports_failures_without_raising():
-    checks = ascend.first_use_checks()
+    checks = selfcheck.run_all("ascend", paddle.empty([1]).place)
     with fake_ascend.failing():
         assert "injected by the test" in next(checks)[1]
     with fake_ascend.wrong_results():
@@ -216,7 +217,7 @@ def test_dropout_with_a_bias_takes_the_portable_path_even_when_the_bias_looks_co
 def test_a_call_that_names_the_backend_may_have_dropout_and_a_constant_bias():
     with fake_ascend.watch() as seen:
         step(fm.masks.causal(5), bias=paddle.zeros([5, 5]), dropout=0.5)
-    assert all(call.pse_bytes and call.dropout_bytes for call in seen.calls[-2:]) and len(seen.calls) >= 2
+    assert sum(bool(call.pse_bytes and call.dropout_bytes) for call in seen.calls) == 2
 
 
 def test_launches_follow_the_current_stream_device_and_thread():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import paddle_flashmask_npu as fm
-from paddle_flashmask_npu.backends.ascend.planning import DenseCall, Mode, Terms, plan_for, plans
+from paddle_flashmask_npu.backends.ascend.planning import DenseCall, PlanOptions, SparseMode, plan_for, plans
 from paddle_flashmask_npu.masks.gallery import example, mixed_lengths
 from paddle_flashmask_npu.masks.positions import Positions, whole_positions
 from paddle_flashmask_npu.masks.tiles import live_tiles
@@ -23,35 +23,37 @@ def seen_by_operator(call, sequence):
     rows, columns = call.pieces.height[sequence], call.pieces.width[sequence]
     i, j = np.ogrid[:rows, :columns]
     ahead, (before, after) = j - (i + columns - rows), call.window
-    if call.mode is Mode.BAND:
+    if call.mode is SparseMode.BAND:
         assert before >= 0 and before + after > 0 and rows - after <= columns
         seen = (-before <= ahead) & (ahead <= after)
-    elif call.mode is Mode.PREFIX:
+    elif call.mode is SparseMode.PREFIX:
         assert max(0, columns - rows) <= call.prefixes[sequence] <= columns
         seen = (ahead <= 0) | (j < call.prefixes[sequence])
     else:
-        seen = {Mode.FULL: i + j >= 0, Mode.TOP_LEFT_CAUSAL: j <= i, Mode.CAUSAL: ahead <= 0}[call.mode]
+        seen = {SparseMode.FULL: i + j >= 0, SparseMode.TOP_LEFT_CAUSAL: j <= i, SparseMode.CAUSAL: ahead <= 0}[
+            call.mode
+        ]
     assert seen.any(axis=1).all()
     return seen
 
 
-def packed_regions(call, plan, terms, queries, keys):
+def packed_regions(call, plan, options, queries, keys):
     for n in range(call.sequences):
         piece, seen = call.pieces[n], seen_by_operator(call, n)
         plane, top = divmod(piece.top, queries)
         rows, columns = (
-            top + np.arange(piece.height - piece.padding),
+            top + np.arange(piece.height - piece.padding_rows),
             piece.left - plane * keys + np.arange(piece.width),
         )
         assert seen.sum() == piece.pairs
-        if terms.alibi:
+        if options.alibi:
             assert piece.height == piece.width
             offsets = (rows - top)[:, None] + call.alibi_offset - (columns - columns[0])
             np.testing.assert_array_equal(offsets, plan.diagonal[rows, None] - plan.columns[columns])
         yield plane, rows, columns, seen[: len(rows)]
 
 
-def dense_regions(call, plan, terms, queries, keys):
+def dense_regions(call, plan, options, queries, keys):
     for plane, top, tiles in zip(call.plane, call.top, call.tiles, strict=True):
         rows = top + np.arange(call.height)
         columns = (tiles[:, None] * call.tile + np.arange(call.tile)).ravel()[: call.width]
@@ -63,33 +65,33 @@ def dense_regions(call, plan, terms, queries, keys):
         yield plane, rows, columns, seen
 
 
-def times_computed(plan, terms, queries, keys):
+def times_computed(plan, options, queries, keys):
     """[batch, planes of a batch row, queries, keys]"""
-    counts = np.zeros((terms.batch * plan.groups, queries, keys), int)
+    counts = np.zeros((options.batch * plan.head_groups, queries, keys), int)
     order = np.arange(keys) if plan.column_order is None else plan.column_order
     for call in plan.calls:
         in_call = np.zeros(counts.shape[:2], int)
         regions = dense_regions if isinstance(call, DenseCall) else packed_regions
-        for plane, rows, columns, seen in regions(call, plan, terms, queries, keys):
+        for plane, rows, columns, seen in regions(call, plan, options, queries, keys):
             counts[plane][np.ix_(rows, order[columns])] += seen
             in_call[plane, rows] += 1
         assert in_call.max() == 1
-    return counts.reshape(terms.batch, -1, queries, keys)
+    return counts.reshape(options.batch, -1, queries, keys)
 
 
-def check_limits(call, limits, terms, heads):
+def check_limits(call, limits, options, heads):
     if isinstance(call, DenseCall):
-        most = min(limits.mask_cells, limits.bias_cells // heads if terms.alibi or terms.bias else np.inf)
-        assert call.cells <= most and call.width <= limits.tokens
+        most = min(limits.mask_area, limits.bias_area // heads if options.alibi or options.bias else np.inf)
+        assert call.area <= most and call.width <= limits.tokens
         assert call.width <= limits.mask_width
-        assert call.width <= limits.bias_width or not (terms.alibi or terms.bias)
+        assert call.width <= limits.bias_width or not (options.alibi or options.bias)
     else:
-        assert not terms.bias
-        assert call.pieces.width.max() <= limits.mask_width or not terms.dropout
-        assert call.sequences <= (limits.prefix_sequences if call.mode is Mode.PREFIX else limits.sequences)
+        assert not options.bias
+        assert call.pieces.width.max() <= limits.mask_width or not options.dropout
+        assert call.sequences <= (limits.prefix_sequences if call.mode is SparseMode.PREFIX else limits.sequences)
         assert max(call.pieces.height.sum(), call.pieces.width.sum()) <= limits.tokens
-    if terms.dropout:  # Padding a piece to a square may double it.
-        assert call.cells * heads <= limits.dropout_cells * (2 if terms.alibi else 1)
+    if options.dropout:  # Padding a piece to a square may double it.
+        assert call.area * heads <= limits.dropout_area * (2 if options.alibi else 1)
 
 
 @pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 800), marks=pytest.mark.slow)], ids=str)
@@ -99,15 +101,15 @@ def test_calls_cover_each_visible_pair_once_and_no_hidden_pair(seeds, monkeypatc
         rng = np.random.default_rng(seed)
         limits = cases.small_limits(rng)
         monkeypatch.setattr(plans, "LIMITS", limits)
-        terms = Terms(int(rng.integers(1, 3)), 2, seed % 3 == 0, seed % 30 == 1, seed % 5 == 0)
-        mask, positions = cases.random_case(rng, terms.batch, 2)
-        plan = plan_for(mask, positions, terms)
-        counts = times_computed(plan, terms, *mask.shape[2:])
+        options = PlanOptions(int(rng.integers(1, 3)), 2, seed % 3 == 0, seed % 30 == 1, seed % 5 == 0)
+        mask, positions = cases.random_case(rng, options.batch, 2)
+        plan = plan_for(mask, positions, options)
+        counts = times_computed(plan, options, *mask.shape[2:])
         np.testing.assert_array_equal(counts, np.broadcast_to(mask.to_dense(), counts.shape), f"seed {seed}")
         for call in plan.calls:
-            check_limits(call, limits, terms, 2 // plan.groups)
+            check_limits(call, limits, options, 2 // plan.head_groups)
             modes.add(call.mode)
-    assert modes == set(Mode)
+    assert modes == set(SparseMode)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -115,10 +117,10 @@ def test_block_masks_hide_pairs_and_save_their_tiles(seed):
     rng = np.random.default_rng(seed)
     whole = fm.masks.causal(700)
     mask, positions = cases.random_part(rng, whole, whole_positions(whole)) if seed else (whole, whole_positions(whole))
-    blocks, terms = rng.random((2, 3, 6, 6)) < 0.4, Terms(2, 6)
-    plan = plan_for(mask, positions, terms, blocks)
+    blocks, options = rng.random((2, 3, 6, 6)) < 0.4, PlanOptions(2, 6)
+    plan = plan_for(mask, positions, options, blocks)
     kept = blocks[:, :, positions.rows[:, None] // 128, positions.columns // 128]
-    np.testing.assert_array_equal(times_computed(plan, terms, *mask.shape[2:]), mask.to_dense() & kept)
+    np.testing.assert_array_equal(times_computed(plan, options, *mask.shape[2:]), mask.to_dense() & kept)
     if not seed:
         assert plan.computed_pairs <= 1.3 * np.tril(blocks).sum() * 128**2
 
@@ -165,8 +167,8 @@ def test_mask_memory_is_bounded_at_a_million_tokens():
 
 
 def test_no_row_of_a_mask_or_bias_is_beyond_the_operators_16_bit_stride():
-    def calls(mask, blocks=None, **terms):
-        return plan_for(mask, whole_positions(mask), Terms(1, 1, **terms), blocks).calls
+    def calls(mask, blocks=None, **options):
+        return plan_for(mask, whole_positions(mask), PlanOptions(1, 1, **options), blocks).calls
 
     blocks = np.random.default_rng(0).random((1, 1, 1024, 1024)) < 0.7
     assert max(call.width for call in calls(fm.masks.causal(131072), blocks)) <= 2**16
@@ -178,7 +180,7 @@ def test_no_row_of_a_mask_or_bias_is_beyond_the_operators_16_bit_stride():
 
 def test_sequences_beyond_the_operators_million_tokens_are_cut():
     mask = fm.masks.causal(2**20 + 5)
-    plan = plan_for(mask, whole_positions(mask), Terms(1, 1))
+    plan = plan_for(mask, whole_positions(mask), PlanOptions(1, 1))
     assert plan.computed_pairs == mask.visible_pairs
     assert max(max(call.pieces.height.sum(), call.pieces.width.sum()) for call in plan.calls) == 2**20
 
@@ -186,21 +188,26 @@ def test_sequences_beyond_the_operators_million_tokens_are_cut():
 def test_a_zigzag_ring_step_uses_the_operators_own_alibi():
     whole, chunks = fm.masks.causal(16384), np.arange(16384).reshape(8, -1)
     rows, columns = chunks[[1, 6]].ravel(), chunks[[7, 0]].ravel()
-    plan = plan_for(whole.slice(rows, columns), whole_positions(whole).take(rows, columns), Terms(1, 8, alibi=True))
-    assert sorted((call.mode, call.alibi_offset) for call in plan.calls) == [(Mode.FULL, 2048), (Mode.FULL, 12288)]
+    plan = plan_for(
+        whole.slice(rows, columns), whole_positions(whole).take(rows, columns), PlanOptions(1, 8, alibi=True)
+    )
+    assert sorted((call.mode, call.alibi_offset) for call in plan.calls) == [
+        (SparseMode.FULL, 2048),
+        (SparseMode.FULL, 12288),
+    ]
 
 
-def test_plans_are_kept_by_their_terms_and_the_block_masks_contents():
+def test_plans_are_kept_by_their_options_and_the_block_masks_contents():
     mask, blocks = fm.masks.causal(256), np.array([[[[True, False], [False, True]]]])
-    positions, terms = whole_positions(mask), Terms(1, 2)
-    plan, blocked = plan_for(mask, positions, terms), plan_for(mask, positions, terms, blocks)
-    assert plan_for(mask, positions, terms) is plan is plan_for(mask, positions, terms, blocks | True)
-    assert plan_for(mask, positions, terms, blocks.copy()) is blocked
-    assert plan_for(mask, positions, terms, ~blocks) is not blocked
-    assert plan_for(mask, Positions(positions.rows, positions.columns[::-1], positions.rows), terms) is not plan
+    positions, options = whole_positions(mask), PlanOptions(1, 2)
+    plan, blocked = plan_for(mask, positions, options), plan_for(mask, positions, options, blocks)
+    assert plan_for(mask, positions, options) is plan is plan_for(mask, positions, options, blocks | True)
+    assert plan_for(mask, positions, options, blocks.copy()) is blocked
+    assert plan_for(mask, positions, options, ~blocks) is not blocked
+    assert plan_for(mask, Positions(positions.rows, positions.columns[::-1], positions.rows), options) is not plan
     for batch in range(2, 10):
-        plan_for(mask, positions, Terms(batch, 2))
-    assert plan_for(mask, positions, terms) is not plan
+        plan_for(mask, positions, PlanOptions(batch, 2))
+    assert plan_for(mask, positions, options) is not plan
 
 
 def test_explain_needs_no_paddle():

@@ -6,15 +6,15 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_flashmask_npu as fm
-from paddle_flashmask_npu.backends import ascend
-from paddle_flashmask_npu.backends.ascend import passes, totals
+from paddle_flashmask_npu.backends import ascend, selfcheck
+from paddle_flashmask_npu.backends.ascend import accumulators, passes
 from paddle_flashmask_npu.backends.ascend.planning import plans
 from paddle_flashmask_npu.backends.contract import AttentionParams
 from paddle_flashmask_npu.backends.dropout import Dropout
 from paddle_flashmask_npu.masks.gallery import FAMILIES, example
 from paddle_flashmask_npu.masks.positions import Positions, whole_positions
 
-from ... import reference
+from ... import fallbacks, reference
 from ...harness import DTYPES, check_attention, normal, random_inputs, to_numpy
 from . import cases
 
@@ -41,9 +41,11 @@ def test_every_family(family, dtype, alibi, free_calls):
 
 @pytest.mark.parametrize("alibi", [None, "linear"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_in_bands_shorter_than_a_tile(family, alibi, free_calls, monkeypatch):
+def test_every_family_in_chunks_shorter_than_a_tile(family, alibi, free_calls, monkeypatch):
     monkeypatch.setattr(
-        totals.Banding, "for_calls", lambda tokens, calls: totals.Banding(tokens, 7 if calls > 1 else tokens)
+        accumulators.Chunking,
+        "for_calls",
+        lambda tokens, calls: accumulators.Chunking(tokens, 7 if calls > 1 else tokens),
     )
     mask = example(family, LENGTHS)
     inputs = random_inputs(np.random.default_rng(0), sum(LENGTHS), batch=2, heads=4, kv_heads=2)
@@ -61,7 +63,7 @@ def test_sequences_longer_than_the_compressed_mask(family):
 
 @pytest.mark.slow
 def test_every_kind_of_call_passes_its_check():
-    results = dict(ascend.first_use_checks())
+    results = dict(selfcheck.run_all("ascend", paddle.empty([1]).place))
     assert len(results) >= 42 and {name: problem for name, problem in results.items() if problem} == {}
 
 
@@ -104,7 +106,7 @@ def drawn_factors(inputs, params):
     query, key, _ = inputs
     batch, keys, kv_heads, _ = key.shape
     identity = paddle.to_tensor(np.tile(np.eye(keys, dtype=np.float32)[:, None], (batch, 1, kv_heads, 1)))
-    # Terms that are 0 take the same calls, and leave no weight too small to see.
+    # PlanOptions that are 0 take the same calls, and leave no weight too small to see.
     zeroed = {name: getattr(params, name) for name in ("bias", "alibi_slopes")}
     flat = params._replace(**{name: paddle.zeros_like(x) for name, x in zeroed.items() if x is not None})
     with paddle.no_grad():
@@ -115,7 +117,7 @@ def drawn_factors(inputs, params):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_dropout_repeats_in_backward(family, dtype, monkeypatch):
-    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(call_cost=500, tile=16, dropout_cells=2 * 80**2))
+    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(call_cost=500, tile=16, dropout_area=2 * 80**2))
     mask = example(family, LENGTHS)
     inputs = random_inputs(np.random.default_rng(0), sum(LENGTHS), kv_heads=1, dtype=dtype)
     params = AttentionParams(mask, whole_positions(mask), 0.25, dropout=Dropout(0.3, 7, 0))
@@ -125,7 +127,7 @@ def test_dropout_repeats_in_backward(family, dtype, monkeypatch):
 
 
 def test_dropout_differs_between_calls_heads_ranks_and_seeds(monkeypatch):
-    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(dropout_cells=2 * 32**2))
+    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(dropout_area=2 * 32**2))
     mask, inputs = fm.masks.document([32, 32]), random_inputs(np.random.default_rng(0), 64)
     params, later = AttentionParams(mask, whole_positions(mask), 1.0, dropout=Dropout(0.5, 7, 0)), np.arange(64, 128)
     factors = drawn_factors(inputs, params)
@@ -173,8 +175,8 @@ def test_random_masks_positions_terms_and_limits(seed, monkeypatch):
         if len(passes.plan_of(inputs[0], params).calls) <= 8:
             break
     if seed % 4:
-        monkeypatch.setattr(totals, "SHORTEST_BAND", 1)
-        monkeypatch.setattr(totals, "CALLS_PER_BAND", 1)
+        monkeypatch.setattr(accumulators, "SHORTEST_CHUNK", 1)
+        monkeypatch.setattr(accumulators, "CALLS_PER_CHUNK", 1)
     factors = drawn_factors(inputs, params) if params.dropout else 1.0
     check_backend(inputs, params, dtype, float32_out=seed % 2 == 0, factors=factors)
 
@@ -270,7 +272,7 @@ def test_a_key_reaches_no_row_that_a_bias_hides_it_from(which, strange, dtype):
         assert np.isfinite(strange) or np.isnan(actual[0, 3, 2]).all(), "it must still reach the row that sees it"
 
 
-@pytest.mark.filterwarnings("ignore:Attention is taking the slow portable path")
+@fallbacks.may_fall_back(fallbacks.BIAS)
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_dropout_with_a_learned_bias_repeats_under_recompute(reentrant):
     def layer(query, key, value, table):

@@ -1,10 +1,18 @@
-"""From a mask to a few calls of Ascend's attention operator, whose results merge by LSE. NumPy only.
+"""Turning a mask into a few calls of Ascend's attention operator, whose results merge by LSE. NumPy only.
 
-Each batch row and mask head is a *plane*, and planes lie end to end: row ``i`` of plane ``p`` is query token
-``p * queries + i``, and likewise for keys. Columns are in the order of their global positions.
+`plans.plan_for` is the way in. It takes these steps:
+
+1. `pieces` splits the mask into rectangles, triangles and bands.
+2. `cuts` cuts the pieces that are too large for one call, or not square enough for the operator's ALiBi.
+3. `packed` makes each piece one sequence of a variable-length call.
+4. `dense` covers whatever is left with calls that take a dense mask.
+
+A *plane* is the ``[queries, keys]`` mask of one batch row and one mask head. Planes lie end to end: row ``i`` of plane
+``p`` is query token ``p * queries + i``, and likewise for keys. Columns are in the order of their global positions.
+An *area* is rows times columns, whether or not those pairs are visible.
 """
 
-from .calls import Call, DenseCall, Mode, PackedCall
-from .plans import Plan, Terms, plan_for
+from .calls import CallPlan, DenseCall, OperatorCall, PackedCall, SparseMode
+from .plans import PlanOptions, plan_for
 
-__all__ = ["Call", "DenseCall", "Mode", "PackedCall", "Plan", "Terms", "plan_for"]
+__all__ = ["CallPlan", "DenseCall", "OperatorCall", "PackedCall", "PlanOptions", "SparseMode", "plan_for"]
