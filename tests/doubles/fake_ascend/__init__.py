@@ -36,7 +36,7 @@ needed = pytest.mark.skipif(RELEASE is None, reason="runs under tools/fake-ascen
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class Launch:
     """One launch. `computed_pairs` is what the sparse mode leaves to compute, for one head of all the sequences."""
 
     operator: str  # without "aclnn"
@@ -55,7 +55,7 @@ class Call:
 class Activity:
     """What happened inside a `watch` block. It is filled in when the block ends."""
 
-    calls: list[Call] = dataclasses.field(default_factory=list)
+    calls: list[Launch] = dataclasses.field(default_factory=list)
     refusals: list[str] = dataclasses.field(default_factory=list)
     faults: list[str] = dataclasses.field(default_factory=list)
     kernels: Counter[tuple[str, str]] = dataclasses.field(default_factory=Counter)  # Paddle's, as (name, dtype)
@@ -104,7 +104,7 @@ def watch() -> Iterator[Activity]:
         yield activity
     finally:
         records = [json.loads(line) for line in _library().fakeAscendJournal(journal_start).splitlines()]
-        activity.calls = [Call(**record) for record in records if "operator" in record]
+        activity.calls = [Launch(**record) for record in records if "operator" in record]
         activity.refusals = [record["refusal"] for record in records if "refusal" in record]
         activity.faults = [record["fault"] for record in records if "fault" in record]
         activity.kernels = kernels.counts() - kernels_before
