@@ -12,6 +12,7 @@ from .nsa import NativeSparseAttention as NativeSparseAttention
 from .nsa import nsa_selected_attention as nsa_selected_attention
 from .packing import PackedBatchSampler as PackedBatchSampler
 from .packing import pack_documents as pack_documents
+from .packing import pack_stream as pack_stream
 from .padding import cu_seqlens_from_position_ids as cu_seqlens_from_position_ids
 from .padding import pad_input as pad_input
 from .padding import prepare_flashmask_inputs as prepare_flashmask_inputs

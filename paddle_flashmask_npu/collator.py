@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ._batching.documents import IGNORED_LABEL, check_token_id, tail_size
-from ._batching.fields import INDICES, Fields, as_fields, dropped_token_fields
+from ._batching.fields import INDICES, Fields, as_fields, flatten_rows, naming_sample
 from ._batching.joining import join_media, join_positions, join_tokens
 from ._batching.padded import split_padded_batch
-from ._batching.samples import Segment, read_sample
+from ._batching.samples import dropped_token_fields, read_sample
+from ._batching.segment import Segment
+from ._batching.values import check_fills, join_values
 from ._core.checks import MAX_TOKENS, check_bool, check_choice, check_int
 
 __all__ = ["FlashMaskCollator"]
@@ -28,9 +29,13 @@ class FlashMaskCollator:
       ``prompt_length`` (that many leading tokens are not trained on), loss masks such as ``loss_mask`` and
       ``completion_mask``, and marks of the documents inside it, such as ``seq_lengths`` and ``cu_seqlens``.
     - ``prompt_ids``, of shape ``[length]``, and ``answer_ids``, a list of answers that share one copy of the prompt.
+      An entry of ``answer_ids`` may itself be a dictionary of ``prompt_ids`` and ``answer_ids``.
+
+    The list may also hold rows, each a list of samples, as `pack_stream` and PaddleFormers' datasets give them. They
+    are all joined into the one row.
 
     A padded batch is one dictionary of ``[batch, length]`` fields. Image fields are joined along their first axis. Any
-    other field is dropped, with one warning if it has a value for each token.
+    field that is not named here, or in the options, is dropped, with one warning if it has a value for each token.
 
     The call returns a dictionary of NumPy arrays, which a DataLoader turns into tensors. For a row of ``T`` tokens it
     holds int64 ``input_ids``, ``position_ids`` and next-token ``labels``, each ``[1, T]``, and int32
@@ -45,6 +50,11 @@ class FlashMaskCollator:
         prefix_lm: Whether each prompt sees itself both ways. The indices are then ``[1, 1, T, 4]``, for
             ``causal=False``.
         preference: Whether to add ``response_indexs``, and name the labels as the trainer's DPO loss expects.
+        token_fields: Fields that follow the ids, such as ``{"token_type_ids": 0}``. Each name maps to the value that
+            fills the tail, whose type chooses bool, int64 or float32. Every sample gives ``[length, ...]``, or beside
+            ``answer_ids`` a list for each answer, and the row holds ``[1, T, ...]``.
+        label_fields: Fields that follow the labels and are shifted with them, such as ``{"advantages": 0.0}``. They
+            are given like ``token_fields``, and the value stands wherever there is no label.
 
     Raises:
         ValueError: If ``prefix_lm`` is combined with ``"paddlenlp"``. A call raises it if the batch has no real token,
@@ -59,6 +69,11 @@ class FlashMaskCollator:
         [[-100, 3, -100, 5, -100]]
         >>> batch["attn_mask_startend_row_indices"].tolist()
         [[[3, 3, 3, 5, 5]]]
+        >>> collate = fm.FlashMaskCollator(label_fields={"advantages": 0.0})
+        >>> group = {"prompt_ids": [1, 2], "answer_ids": [[3, 4], [5]], "advantages": [[0.5, 0.5], [-0.5]]}
+        >>> batch = collate([group])
+        >>> batch["labels"].tolist(), batch["advantages"].tolist()
+        ([[-100, 3, 4, 5]], [[0.0, 0.5, 0.5, -0.5]])
     """
 
     def __init__(
@@ -70,6 +85,8 @@ class FlashMaskCollator:
         shift_labels: bool = True,
         prefix_lm: bool = False,
         preference: bool = False,
+        token_fields: Mapping[str, float] | None = None,
+        label_fields: Mapping[str, float] | None = None,
     ) -> None:
         # Pickles store these attributes by name, so the names must stay.
         self._trainer = check_choice("trainer", trainer, _TRAINERS)
@@ -78,29 +95,37 @@ class FlashMaskCollator:
         self._shift_labels = check_bool("shift_labels", shift_labels)
         self._prefix_lm = check_bool("prefix_lm", prefix_lm)
         self._preference = check_bool("preference", preference)
+        self._token_fields = check_fills("token_fields", token_fields)
+        self._label_fields = check_fills("label_fields", label_fields)
         self._warned_fields: set[str] = set()
+        if in_both := self._token_fields.keys() & self._label_fields.keys():
+            raise ValueError(f"{min(in_both)!r} is in both token_fields and label_fields; a field follows one of them")
         if prefix_lm and trainer == "paddlenlp":
             raise ValueError(
                 "prefix_lm=True needs four indices a token, and PaddleNLP's models carry one and are always causal; "
                 "use trainer='paddleformers'"
             )
 
-    def __call__(self, samples: Sequence[Mapping[str, Any] | ArrayLike] | Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def __call__(self, samples: Sequence[object] | Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Return the fields of the packed row, given a list of samples or a padded batch's dictionary."""
         if isinstance(samples, Mapping):
             batch = as_fields(samples)
-            sample_fields = split_padded_batch(batch, self._pad_token_id)
+            sample_fields = split_padded_batch(batch, self._pad_token_id, self._fills)
             media_sources = [batch]
         elif isinstance(samples, Sequence | np.ndarray) and np.iterable(samples):
-            sample_fields = [as_fields(sample) for sample in samples]
+            sample_fields = []
+            for number, sample in enumerate(flatten_rows(samples)):
+                with naming_sample(number, "batch"):
+                    sample_fields.append(as_fields(sample))
             media_sources = sample_fields
         else:
             raise TypeError(f"samples must be a list of samples or a padded batch's dictionary, got {type(samples)}")
 
-        segments = []
+        segments = {}
         for number, fields in enumerate(sample_fields):
-            if segment := self._read_sample(number, fields):
-                segments.append(segment)
+            with naming_sample(number, "batch"):
+                if segment := self._read_sample(fields):
+                    segments[number] = segment
         if not segments:
             raise ValueError(f"The batch of {len(sample_fields)} samples has no real token. It needs at least one.")
         self._warn_of_dropped_fields(sample_fields)
@@ -113,36 +138,37 @@ class FlashMaskCollator:
         FlashMaskCollator.__init__(self)  # An option that is newer than the pickle takes its default.
         vars(self).update(state)
 
-    def _read_sample(self, number: int, fields: Fields) -> Segment | None:
-        """Return the tokens that sample ``number`` adds to the row, or None if it is all padding.
+    @property
+    def _fills(self) -> dict[str, float]:
+        return self._token_fields | self._label_fields
 
-        An error names the sample.
-        """
-        try:
-            segment = read_sample(fields, self._shift_labels)
-            if segment and self._prefix_lm and segment.prompt_length is None:
-                raise ValueError("prefix_lm=True needs prompt_length, or prompt_ids with a single answer")
-            if segment and self._preference and not segment.answer_bounds:
-                raise ValueError("preference=True needs prompt_ids and answer_ids")
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"Sample {number} of the batch: {error}") from None
+    def _read_sample(self, fields: Fields) -> Segment | None:
+        """Return the tokens that a sample adds to the row, or None if it is all padding."""
+        segment = read_sample(fields, self._shift_labels, self._token_fields, self._label_fields)
+        if segment and self._prefix_lm and segment.prompt_length is None:
+            raise ValueError("prefix_lm=True needs prompt_length, or prompt_ids with a single answer")
+        if segment and self._preference and not segment.answer_bounds:
+            raise ValueError(
+                "preference=True needs prompt_ids and answer_ids, with no further prompt among the answers"
+            )
         return segment
 
     def _warn_of_dropped_fields(self, samples: list[Fields]) -> None:
         """Name each per-token field that the packed row leaves out, once in this collator's life."""
         for sample in samples:
-            for name in dropped_token_fields(sample):
+            for name in dropped_token_fields(sample, self._fills):
                 if name not in self._warned_fields:
                     warnings.warn(
                         f"FlashMaskCollator drops the field {name!r}, which has a value for each token. If it chooses "
                         "the tokens to train on, name it loss_mask. If it numbers documents, name it seq_idx. "
-                        "Otherwise remove it from the samples.",
+                        "To keep it, list it in token_fields or label_fields. Otherwise remove it from the samples.",
                         stacklevel=3,
                     )
                     self._warned_fields.add(name)
 
-    def _join_segments(self, segments: list[Segment]) -> dict[str, np.ndarray]:
+    def _join_segments(self, numbered_segments: dict[int, Segment]) -> dict[str, np.ndarray]:
         """Lay the samples end to end, append the tail of padding, and return the row's per-token fields."""
+        segments = list(numbered_segments.values())
         bounds = np.cumsum([0, *(len(segment.ids) for segment in segments)])
         starts = bounds[:-1]
         real_tokens = int(bounds[-1])
@@ -152,6 +178,9 @@ class FlashMaskCollator:
             "position_ids": join_positions([segment.positions for segment in segments], tail_length),
             INDICES: self._mask_indices(segments, starts, real_tokens + tail_length),
         }
+        for name, fill in self._fills.items():
+            parts = {number: segment.values[name] for number, segment in numbered_segments.items()}
+            row[name] = join_values(name, parts, tail_length, fill)
         labels = join_tokens([segment.labels for segment in segments], tail_length, IGNORED_LABEL)
         if self._preference:
             return row | self._preference_fields(labels, segments, starts)

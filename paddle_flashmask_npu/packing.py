@@ -1,7 +1,7 @@
 """Choosing which documents share a row."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,12 +10,13 @@ import paddle
 from numpy.typing import ArrayLike
 
 from ._batching.bins import fill_rows
-from ._batching.pieces import Pieces, cut_sample, plan_pieces
+from ._batching.pieces import TOO_LONG, Pieces, cut_sample, plan_pieces
+from ._batching.streams import fill_stream_rows, sized_samples
 from ._core.arrays import ceil_div
-from ._core.checks import check_bool, check_int
+from ._core.checks import MAX_TOKENS, check_bool, check_choice, check_int
 from ._core.old_pickles import moved_names
 
-__all__ = ["PackedBatchSampler", "pack_documents"]
+__all__ = ["PackedBatchSampler", "pack_documents", "pack_stream"]
 
 __getattr__ = moved_names(__name__)
 
@@ -48,6 +49,41 @@ def pack_documents(lengths: ArrayLike, capacity: int, *, too_long: str = "error"
     order, row_bounds = fill_rows(pieces.lengths, pieces.capacity)
     documents = pieces.documents[order].tolist()
     return [documents[start:stop] for start, stop in pairwise(row_bounds.tolist())]
+
+
+def pack_stream(
+    samples: Iterable[object], capacity: int, *, buffer_size: int = 1000, too_long: str = "error"
+) -> Iterator[list[object]]:
+    """Pack a stream of any length into rows of ``capacity`` tokens, reading it only as the rows are asked for.
+
+    Each row takes the oldest sample in a buffer, and the others that best fill it. Every sample comes out once, within
+    ``buffer_size`` rows of being read. One with no token is left out. The same stream always gives the same rows.
+
+    Args:
+        samples: Any iterable of the samples that `FlashMaskCollator` takes. Each counts for the tokens that it takes
+            up in a row, so padding is free, and a shared prompt counts once.
+        capacity: The most tokens in a row.
+        buffer_size: The most samples that wait for a row. Rows are full only if it holds several rows' worth.
+        too_long: What happens to a sample that is longer than a row. ``"error"`` refuses it, ``"truncate"`` keeps its
+            first ``capacity`` tokens, and ``"split"`` cuts it into samples of at most that many.
+
+    Returns:
+        An iterator that gives a list of samples for each row, in the stream's order. Uncut samples are not copied.
+
+    Raises:
+        ValueError: While iterating, if a sample has no ids, or is too long and can't be cut. The message names it.
+
+    Example:
+        >>> samples = ([token] * length for token, length in enumerate([1, 3, 2, 4]))
+        >>> list(fm.pack_stream(samples, capacity=5))
+        [[[0], [3, 3, 3, 3]], [[1, 1, 1], [2, 2]]]
+    """
+    capacity = check_int("capacity", capacity, minimum=1, maximum=MAX_TOKENS)
+    buffer_size = check_int("buffer_size", buffer_size, minimum=1)
+    check_choice("too_long", too_long, TOO_LONG)
+    if isinstance(samples, Mapping | str) or not (isinstance(samples, Iterable) or hasattr(samples, "__getitem__")):
+        raise TypeError(f"samples must be an iterable of samples, got {type(samples).__name__} {samples!r:.60}")
+    return fill_stream_rows(sized_samples(samples, capacity, too_long), capacity, buffer_size)
 
 
 class PackedBatchSampler(paddle.io.DistributedBatchSampler):
@@ -205,7 +241,14 @@ class _CutDataset(paddle.io.Dataset):
         sample = self._dataset[document]
         if length == document_length:
             return sample
-        return cut_sample(sample, document_length, start, start + length)
+        return next(cut_sample(sample, document_length, [start, start + length]))
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        """Store the call that makes this view, so that a pickle names no private class."""
+        pieces = self._pieces
+        too_long = "split" if len(pieces.lengths) > len(pieces.whole_lengths) else "truncate"
+        sampler = PackedBatchSampler(pieces.whole_lengths, pieces.capacity, num_replicas=1, rank=0, too_long=too_long)
+        return PackedBatchSampler.cut, (sampler, self._dataset)
 
 
 def _halve_rows(bounds: np.ndarray, count: int, nonempty_documents: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A field that changes a sample's meaning is honoured in samples, padded batches, answers and cut pieces."""
 
+import pickle
 import subprocess
 import sys
 import warnings
@@ -96,6 +97,29 @@ def test_a_pad_id_is_real_where_other_fields_say_so():
     assert collate(trained, pad_token_id=2)["labels"] == [[2, 8, 2, -100]]
     packed = {"input_ids": [[7, 2, 8, 2, 2]], "labels": [[7, 2, 8, 2, -100]], ENDS: [[2, 2, 4, 4, 0]]}
     assert collate(packed, pad_token_id=2)["labels"] == [[2, -100, 2, -100]]
+
+
+@pytest.mark.parametrize(
+    ("ids", "positions", "labels", "kept"),
+    [
+        # DataCollatorWithFlattening's output, in which every token is real.
+        ([7, 2, 8, 2, 9, 2], [0, 1, 2, 3, 0, 1], [-100, 2, 8, 2, -100, 2], [7, 2, 8, 2, 9, 2]),
+        ([2, 7, 2, 2, 9, 2, 2], [0, 1, 2, 0, 1, 2, 3], [-100, 7, 2, -100, 9, 2, 2], [2, 7, 2, 2, 9, 2, 2]),
+        ([7, 2, 8, 2], [0, 1, 2, 3], [-100, 2, 8, 2], [7, 2, 8, 2]),
+        ([7, 2, 9, 2], [0, 1, 0, 1], None, [7, 2, 9, 2]),
+        # The positions stop counting at the padding.
+        ([7, 2, 2, 2], [0, 1, 0, 0], None, [7, 2]),
+        ([2, 2, 7, 2, 2], [-1, -1, 0, 1, 1], None, [7, 2]),
+        ([2, 2, 7, 8, 2, 2], [1, 1, 0, 1, 0, 1], None, [7, 8]),
+        # They count on through it.
+        ([2, 7, 2, 8, 2, 2], [0, 1, 2, 3, 4, 5], None, [7, 2, 8]),
+        ([7, 8, 2, 2], [0, 1, 2, 3], [7, 8, 2, 2], [7, 8]),
+        ([7, 9, 2, 2, 2], [0, 0, 1, 2, 3], [7, 9, 2, -100, -100], [7, 9, 2]),
+    ],
+)
+def test_a_pad_id_is_real_where_the_positions_count_it(ids, positions, labels, kept):
+    batch = {"input_ids": [ids], "position_ids": [positions], "labels": labels and [labels]}
+    assert collate(batch, pad_token_id=2)["input_ids"] == [kept]
 
 
 @pytest.mark.parametrize("spelling", MARKS)
@@ -225,6 +249,15 @@ def test_answers_without_a_prompt_get_a_warning():
 def test_bad_fields(fields, message):
     with pytest.raises(ValueError, match=f"Sample 0.*{message}"):
         collate([{"input_ids": IDS} | fields])
+
+
+@pytest.mark.parametrize("too_long", ["split", "truncate"])
+def test_a_pickle_of_cut_samples_names_nothing_private(too_long):
+    pieces = fm.PackedBatchSampler([5, 2], 3, too_long=too_long).cut([IDS, [1, 2]])
+    stored = pickle.dumps(pieces)
+    assert b"_CutDataset" not in stored and b"_batching" not in stored
+    expected = [[21, 22, 23], [1, 2], [24, 25]] if too_long == "split" else [[21, 22, 23], [1, 2]]
+    assert [list(piece) for piece in pickle.loads(stored)] == expected
 
 
 def test_answers_that_share_a_prompt_are_not_cut():

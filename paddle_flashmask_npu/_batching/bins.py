@@ -5,7 +5,7 @@ two of 3. A pattern is repeated for as long as there are documents for it. So th
 lengths, and not with the number of documents.
 """
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 
 import numpy as np
 
@@ -25,12 +25,11 @@ def fill_rows(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarra
     row.
     """
     # First plan the rows as slots, each of which waits for a document of a certain length.
-    unplaced = _Histogram(lengths[lengths > 0])
+    unplaced = Histogram(lengths[lengths > 0])
     slot_lengths: list[int] = []
     slots_per_row: list[int] = []
     while unplaced.lengths:
-        pattern = _fill_longest_first(unplaced, capacity)
-        pattern = _close_gap(pattern, unplaced, capacity)
+        pattern = plan_row(unplaced, capacity)
         repeats = unplaced.take_all(pattern)
         row = [length for length, count in pattern.items() for _ in range(count)]
         slot_lengths += row * repeats
@@ -49,7 +48,7 @@ def fill_rows(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarra
     return documents, np.cumsum([0, *slots_per_row])
 
 
-class _Histogram:
+class Histogram:
     """The documents that have no row yet: their distinct lengths, ascending, and a count for each."""
 
     def __init__(self, lengths: np.ndarray) -> None:
@@ -69,13 +68,29 @@ class _Histogram:
         """Remove as many rows of ``pattern`` as there are documents for, and return their number."""
         repeats = min(self.counts[length] // count for length, count in pattern.items())
         for length, count in pattern.items():
-            self.counts[length] -= count * repeats
-            if not self.counts[length]:
-                del self.lengths[bisect_left(self.lengths, length)]
+            self.remove(length, count * repeats)
         return repeats
 
+    def add(self, length: int) -> None:
+        """Count one more document of ``length``."""
+        if length not in self.counts:
+            insort(self.lengths, length)
+        self.counts[length] = self.counts.get(length, 0) + 1
 
-def _fill_longest_first(unplaced: _Histogram, capacity: int) -> Pattern:
+    def remove(self, length: int, count: int) -> None:
+        """Count ``count`` fewer documents of ``length``."""
+        self.counts[length] -= count
+        if not self.counts[length]:
+            del self.counts[length]
+            del self.lengths[bisect_left(self.lengths, length)]
+
+
+def plan_row(unplaced: Histogram, capacity: int) -> Pattern:
+    """Choose lengths from ``unplaced`` that nearly fill ``capacity`` tokens. The pattern is empty if none fits."""
+    return _close_gap(_fill_longest_first(unplaced, capacity), unplaced, capacity)
+
+
+def _fill_longest_first(unplaced: Histogram, capacity: int) -> Pattern:
     """Plan one row by adding the longest document that still fits, until none does."""
     pattern: Pattern = {}
     room = capacity
@@ -87,7 +102,7 @@ def _fill_longest_first(unplaced: _Histogram, capacity: int) -> Pattern:
     return pattern
 
 
-def _close_gap(pattern: Pattern, unplaced: _Histogram, capacity: int) -> Pattern:
+def _close_gap(pattern: Pattern, unplaced: Histogram, capacity: int) -> Pattern:
     """Fill a gap that no single document fits, by trading the row's shortest few documents for others.
 
     At a capacity of 12, longest-first gives 6 + 5 and a gap of 1. Taking the 5 back makes room for 3 + 3.
@@ -112,7 +127,7 @@ def _close_gap(pattern: Pattern, unplaced: _Histogram, capacity: int) -> Pattern
     return best
 
 
-def _fill_evenly(pattern: Pattern, room: int, count: int, unplaced: _Histogram) -> tuple[Pattern, int]:
+def _fill_evenly(pattern: Pattern, room: int, count: int, unplaced: Histogram) -> tuple[Pattern, int]:
     """Add up to ``count`` documents, each near an even share of ``room``. Return the new pattern and the room left."""
     for remaining in range(count, 0, -1):
         if length := unplaced.longest_spare(room // remaining, pattern):

@@ -1,6 +1,7 @@
 """The fields of a sample: their names in common datasets, and their conversion to one standard spelling."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ IGNORE_LAST_LABEL = "ignore_last_label"
 
 LABELS = ("shift_labels", "labels")
 """The first that a sample has is used. As in transformers, ``shift_labels`` holds the next tokens."""
+PREFERENCE_LABELS = ("chosen_labels", "rejected_labels", "response_labels", "response_0_labels", "response_1_labels")
+"""The labels that the trainers' DPO losses read."""
 LABEL_MASKS = ("loss_mask", "loss_masks", "label_mask")
 """Loss masks with one value for each label. They are shifted if the labels are."""
 RESPONSE_MASKS = ("response_mask", "action_mask", "tool_mask")
@@ -49,7 +52,35 @@ def as_fields(sample: object) -> Fields:
     """Return a sample as named fields. Tables fill a missing field with None, so None counts as absent."""
     if isinstance(sample, Mapping):
         return {name: value for name, value in sample.items() if value is not None}
+    if hasattr(sample, "token_ids"):
+        return _paddleformers_fields(vars(sample))
     return {"input_ids": sample}
+
+
+def flatten_rows(items: Iterable[object]) -> list[object]:
+    """Return the samples among ``items``, each of which is a sample or a packer's list of the samples of one row."""
+    samples: list[object] = []
+    for item in items:
+        if isinstance(item, list | tuple) and item and _is_sample(item[0]):
+            samples += item
+        else:
+            samples.append(item)
+    return samples
+
+
+@contextmanager
+def naming_sample(number: int, source: str) -> Iterator[None]:
+    """Begin the message of an error about bad input with the sample's number in its ``source``, a batch or a stream."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"Sample {number} of the {source}: {error}") from None
+
+
+def require_ids(fields: Fields) -> None:
+    """Raise a ValueError unless the sample gives its tokens in exactly one of the two ways."""
+    if ("input_ids" in fields) == ("prompt_ids" in fields):
+        raise ValueError(f"a sample needs either input_ids, or prompt_ids and answer_ids; it has {list(fields)}")
 
 
 def nested_shape(value: object) -> tuple[int, ...]:
@@ -71,23 +102,6 @@ def is_per_token(value: object, length: int) -> bool:
     return shape[:1] == (length,) or shape[:2] == (1, length)
 
 
-def dropped_token_fields(fields: Fields) -> list[str]:
-    """Return the names of a valid sample's fields that have a value for each token, and that the collator drops."""
-    unknown = [name for name in fields if name not in KNOWN_FIELDS]
-    if "input_ids" in fields:
-        dropped = [name for name in unknown if is_per_token(fields[name], len(fields["input_ids"]))]
-        return [*dropped, "answer_ids"] if "answer_ids" in fields else dropped
-    if not unknown:
-        return []
-
-    # Beside a prompt and its answers, a field may follow the prompt, an answer or both, or hold a list for each answer.
-    prompt_length = len(fields["prompt_ids"])
-    answer_lengths = [len(answer) for answer in fields["answer_ids"]]
-    lengths = {prompt_length, *answer_lengths, *(prompt_length + length for length in answer_lengths)}
-    shapes = {(length,) for length in lengths} | {(len(answer_lengths), length) for length in lengths}
-    return [name for name in unknown if nested_shape(fields[name])[:2] in shapes]
-
-
 def read_loss_mask(name: str, value: object, shape: tuple[int, ...]) -> np.ndarray:
     """Return the loss mask ``name`` as booleans of ``shape``, which is that of the ids."""
     mask = host_array(name, value)
@@ -95,7 +109,7 @@ def read_loss_mask(name: str, value: object, shape: tuple[int, ...]) -> np.ndarr
     if weights.size:
         raise ValueError(
             f"{name} must hold 1 for a token to train on and 0 elsewhere, got {weights[0]}; "
-            "the trainers' losses take no weights"
+            "give weights another name, and list it in the collator's label_fields"
         )
     if name in RESPONSE_MASKS and mask.ndim == len(shape) and mask.shape[-1] < shape[-1]:
         prompt = np.zeros((*mask.shape[:-1], shape[-1] - mask.shape[-1]), mask.dtype)
@@ -156,6 +170,24 @@ def document_numbers(fields: Fields, real: np.ndarray) -> np.ndarray | None:
     is_start = np.zeros(len(real), bool)
     is_start[np.concatenate(starts)] = True
     return is_start.cumsum()
+
+
+def _is_sample(value: object) -> bool:
+    """Return whether ``value`` has the form of a sample, and not of one token id."""
+    return isinstance(value, Mapping) or hasattr(value, "token_ids") or nested_shape(value) != ()
+
+
+def _paddleformers_fields(record: Fields) -> Fields:
+    """Return the fields of a ``Sequence``, the record that PaddleFormers' datasets pack. Its labels are shifted."""
+    if "labels" not in record or any(record.get(name) for name in ("images", "videos", "audios")):
+        raise ValueError(
+            "of PaddleFormers' records, only those of text with labels can be read; give images as input_ids, "
+            "position_ids and pixel_values, and preference pairs as prompt_ids and answer_ids"
+        )
+    positions = record["position_ids"]
+    if len(nested_shape(positions)) == 2:  # Pretraining gives a list for each document.
+        positions = [position for document in positions for position in document]
+    return {"input_ids": record["token_ids"], "shift_labels": record["labels"], "position_ids": positions}
 
 
 def _starts_from_lengths(name: str, value: object, real: np.ndarray) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Cutting documents that are longer than a row into pieces."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from .fields import (
     standard_fields,
 )
 
-_TOO_LONG = ("error", "split", "truncate")
+TOO_LONG = ("error", "split", "truncate")
 _MAX_ADDED_PIECES = 2**24
 
 
@@ -47,7 +48,7 @@ def plan_pieces(lengths: object, capacity: int, too_long: str) -> Pieces:
     """Decide where documents of these lengths are cut. ``too_long`` is "error", "split" or "truncate"."""
     capacity = check_int("capacity", capacity, minimum=1, maximum=MAX_TOKENS)
     whole_lengths = integer_list("lengths", lengths, maximum=2**40)
-    check_choice("too_long", too_long, _TOO_LONG)
+    check_choice("too_long", too_long, TOO_LONG)
     long_documents = np.flatnonzero(whole_lengths > capacity)
     if long_documents.size and too_long == "error":
         first = long_documents[0]
@@ -71,10 +72,10 @@ def plan_pieces(lengths: object, capacity: int, too_long: str) -> Pieces:
     )
 
 
-def cut_sample(sample: object, length: int, start: int, stop: int) -> dict[str, Any] | np.ndarray:
-    """Return tokens ``start`` to ``stop`` of a text sample of ``length`` tokens, as a sample of their own.
+def cut_sample(sample: object, length: int, bounds: Sequence[int]) -> Iterator[dict[str, Any] | np.ndarray]:
+    """Yield the tokens between each two ``bounds`` of a text sample of ``length`` tokens, as a sample of their own.
 
-    A list of ids gives an array. A dictionary gives a dictionary, in which every per-token field is cut alike.
+    A list of ids gives arrays. Any other sample gives dictionaries, in which every per-token field is cut alike.
     """
     given = as_fields(sample)
     for name in ("prompt_ids", *MEDIA_FIELDS):
@@ -84,13 +85,20 @@ def cut_sample(sample: object, length: int, start: int, stop: int) -> dict[str, 
         raise ValueError(f"A sample needs input_ids to be cut, and this one has {list(given)}")
     fields = standard_fields(given)
     require_shape("input_ids", fields["input_ids"], (length,))
-    if not isinstance(sample, Mapping):
-        return fields["input_ids"][start:stop]
+    if "position_ids" in fields:
+        positions = integer_array("position_ids", fields["position_ids"])
+        fields["position_ids"] = require_shape("position_ids", positions, (length,))
+    is_list_of_ids = not isinstance(sample, Mapping) and len(fields) == 1
+    for start, stop in pairwise(bounds):
+        yield fields["input_ids"][start:stop] if is_list_of_ids else _cut_fields(fields, start, stop)
 
+
+def _cut_fields(fields: Fields, start: int, stop: int) -> dict[str, Any]:
+    """Return tokens ``start`` to ``stop`` of a sample whose fields have their standard spelling."""
+    length = len(fields["input_ids"])
     piece = {name: _cut_field(value, length, start, stop) for name, value in fields.items()}
     if "position_ids" in fields:
-        positions = require_shape("position_ids", integer_array("position_ids", fields["position_ids"]), (length,))
-        piece["position_ids"] = _restart_positions(positions[start:stop])
+        piece["position_ids"] = _restart_positions(fields["position_ids"][start:stop])
     if INDICES in fields:
         piece[INDICES] = _cut_indices(fields[INDICES], start, stop)
     if "prompt_length" in fields:

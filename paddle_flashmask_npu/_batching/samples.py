@@ -1,14 +1,13 @@
 """Reading one training sample, in any of the forms that the collator takes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container
 
 import numpy as np
 
-from .._core.checks import check_int, integer_array, integer_list
+from .._core.checks import check_int, integer_array
+from .answers import answer_nodes, read_answers, read_tree
 from .documents import (
     IGNORED_LABEL,
-    MAX_ID,
     POSITION_AXES,
     Documents,
     documents_from_mask,
@@ -19,50 +18,53 @@ from .fields import (
     DOCUMENT_NUMBERS,
     IGNORE_LAST_LABEL,
     INDICES,
+    KNOWN_FIELDS,
     LABEL_MASKS,
     LABELS,
-    LAYOUT_FIELDS,
-    LOSS_MASKS,
-    NUMBER_MARKS,
+    PREFERENCE_LABELS,
     TOKEN_MASKS,
     Fields,
+    is_per_token,
     nested_shape,
-    read_loss_mask,
+    require_ids,
     standard_fields,
 )
-
-_PREFERENCE_LABELS = ("chosen_labels", "rejected_labels", "response_labels", "response_0_labels", "response_1_labels")
-
-
-@dataclass(frozen=True)
-class Segment:
-    """The part of a packed row that one sample fills. Rows and bounds count from the sample's own first token."""
-
-    ids: np.ndarray  # [tokens]
-    labels: np.ndarray  # [tokens]: what each token should predict
-    positions: np.ndarray  # [1, tokens], [3, 1, tokens] or [1, tokens, 3]
-    ends: np.ndarray  # [tokens]: the first row that no longer sees each token
-    prompt_length: int | None = None
-    answer_bounds: tuple[int, ...] = ()  # [answers + 1]
+from .segment import Segment
+from .values import Fills, fill_unlabelled, read_values, require_field
 
 
-def read_sample(fields: Fields, shift_labels: bool) -> Segment | None:
+def read_sample(fields: Fields, shift_labels: bool, token_fields: Fills, label_fields: Fills) -> Segment | None:
     """Return the sample's segment, or None if it has no real token.
 
     ``shift_labels`` is True if the sample's ``labels`` are aligned with its ids, and False if they are the next tokens.
     """
-    if ("input_ids" in fields) == ("prompt_ids" in fields):
-        raise ValueError(f"a sample needs either input_ids, or prompt_ids and answer_ids; it has {list(fields)}")
+    require_ids(fields)
     if "prompt_ids" in fields:
-        return _read_answers(fields)
-    if fields.keys().isdisjoint(LABELS) and (names := [name for name in _PREFERENCE_LABELS if name in fields]):
+        return read_answers(fields, token_fields, label_fields)
+    if fields.keys().isdisjoint(LABELS) and (names := [name for name in PREFERENCE_LABELS if name in fields]):
         raise ValueError(
             f"a sample with {names[0]} is laid out for a trainer's own DPO collator; give prompt_ids and answer_ids"
         )
-    return _read_tokens(standard_fields(fields), shift_labels)
+    return _read_tokens(standard_fields(fields), shift_labels, token_fields, label_fields)
 
 
-def _read_tokens(fields: Fields, shift_labels: bool) -> Segment | None:
+def dropped_token_fields(fields: Fields, kept: Container[str]) -> list[str]:
+    """Return the names of a valid sample's per-token fields that the collator neither knows nor has among ``kept``."""
+    unknown = [name for name in fields if name not in KNOWN_FIELDS and name not in kept]
+    if "input_ids" in fields:
+        dropped = [name for name in unknown if is_per_token(fields[name], len(fields["input_ids"]))]
+        return [*dropped, "answer_ids"] if "answer_ids" in fields else dropped
+    if not unknown:
+        return []
+
+    # Beside a prompt and its answers, a field may follow the prompt, an answer or both, or hold a list for each answer.
+    answers = answer_nodes(read_tree(fields))
+    lengths = {length for answer in answers for length in (answer.start + 1, len(answer.ids), answer.stop + 1)}
+    shapes = {(length,) for length in lengths} | {(len(answers), length) for length in lengths}
+    return [name for name in unknown if nested_shape(fields[name])[:2] in shapes]
+
+
+def _read_tokens(fields: Fields, shift_labels: bool, token_fields: Fills, label_fields: Fills) -> Segment | None:
     """Read a sample that has ``input_ids``, and whose fields have their standard spelling."""
     length = len(fields["input_ids"])
     mask = fields.get("attention_mask", np.ones(length, bool))
@@ -88,7 +90,20 @@ def _read_tokens(fields: Fields, shift_labels: bool) -> Segment | None:
             raise ValueError("prompt_length needs a sample of one document, and this one has several; use -100 labels")
         # The prompt's last token keeps its label, which is the first token of the answer.
         labels[: max(prompt_length - 1, 0)] = IGNORED_LABEL
-    return Segment(ids=ids, labels=labels, positions=positions, ends=ends, prompt_length=prompt_length)
+
+    values = {}
+    for name, fill in {**token_fields, **label_fields}.items():
+        values[name] = read_values(name, require_field(fields, name), fill, (length,))[documents.indices]
+    for name, fill in label_fields.items():
+        if not _are_shifted(fields, shift_labels):
+            values[name] = np.roll(values[name], -1, axis=0)
+        fill_unlabelled(values[name], labels, fill)
+    return Segment(ids=ids, labels=labels, positions=positions, ends=ends, values=values, prompt_length=prompt_length)
+
+
+def _are_shifted(fields: Fields, shift_labels: bool) -> bool:
+    """Return whether the sample comes with next-token labels. Without labels, its ids stand in and are not shifted."""
+    return "shift_labels" in fields or ("labels" in fields and not shift_labels)
 
 
 def _given_positions(fields: Fields) -> np.ndarray | None:
@@ -130,8 +145,7 @@ def _read_labels(fields: Fields, documents: Documents, ends: np.ndarray, shift_l
     if source == "labels":
         _check_alignment(ids, labels, is_last, shift_labels)
 
-    already_shifted = source == "shift_labels" or (source == "labels" and not shift_labels)
-    if already_shifted:
+    if _are_shifted(fields, shift_labels):
         # Labels that were shifted over a whole sample of several documents point across their ends.
         crosses_end = is_last[:-1] & (labels[:-1] == ids[1:])
         labels[:-1][crosses_end] = IGNORED_LABEL
@@ -164,61 +178,3 @@ def _check_alignment(ids: np.ndarray, labels: np.ndarray, is_last: np.ndarray, s
         raise ValueError("its labels are already the next tokens of input_ids; pass shift_labels=False")
     if are_own_tokens and not shift_labels:
         raise ValueError("its labels equal input_ids, and neither trainer's models shift them; pass shift_labels=True")
-
-
-def _read_answers(fields: Fields) -> Segment:
-    """Lay out one copy of the prompt, and then each answer, which sees the prompt and itself.
-
-    The prompt's last token predicts the first token of every answer, so it is repeated at the head of each. An
-    answer's last token is only ever a label. The prompt 1 2 3 with the answers 4 5 and 6 gives::
-
-        ids           1    2    3    4    3
-        labels     -100 -100    4    5    6
-        positions     0    1    2    3    2
-        ends          5    5    4    4    5
-    """
-    if clashes := [name for name in LAYOUT_FIELDS if name in fields and name not in NUMBER_MARKS]:
-        raise ValueError(f"a sample with prompt_ids can't also have {clashes[0]}, as the collator lays it out")
-    given = fields.get("answer_ids")
-    if not (isinstance(given, Sequence) or getattr(given, "ndim", 0) > 0) or not len(fields["answer_ids"]):
-        raise ValueError(f"answer_ids must be a list of one or more lists of ids, got {given!r:.60}")
-    prompt = _nonempty_ids("prompt_ids", fields["prompt_ids"])
-    answers = [_nonempty_ids(f"answer_ids[{i}]", answer) for i, answer in enumerate(fields["answer_ids"])]
-
-    shared_length = len(prompt) - 1
-    answer_lengths = [len(answer) for answer in answers]
-    bounds = np.cumsum([shared_length, *answer_lengths])
-    answer_inputs = [np.append(prompt[-1], answer[:-1]) for answer in answers]
-    answer_positions = [shared_length + np.arange(length) for length in answer_lengths]
-    return Segment(
-        ids=np.concatenate([prompt[:-1], *answer_inputs]),
-        labels=np.concatenate([np.full(shared_length, IGNORED_LABEL), _answer_labels(fields, answers)]),
-        positions=np.concatenate([np.arange(shared_length), *answer_positions])[None],
-        ends=np.repeat([bounds[-1], *bounds[1:]], [shared_length, *answer_lengths]),
-        prompt_length=len(prompt) if len(answers) == 1 else None,
-        answer_bounds=tuple(bounds.tolist()),
-    )
-
-
-def _answer_labels(fields: Fields, answers: list[np.ndarray]) -> np.ndarray:
-    """Return the answers' tokens end to end, with -100 where a loss mask, which has a list for each answer, holds 0."""
-    labels = np.concatenate(answers)
-    for name in LOSS_MASKS:
-        if name not in fields:
-            continue
-        shape = nested_shape(fields[name])
-        if len(shape) != 2 or shape[0] != len(answers):
-            raise ValueError(
-                f"beside answer_ids, {name} must hold one list for each of the {len(answers)} answers, "
-                f"got {fields[name]!r:.60}"
-            )
-        masks = [read_loss_mask(f"{name}[{i}]", fields[name][i], answer.shape) for i, answer in enumerate(answers)]
-        labels[~np.concatenate(masks)] = IGNORED_LABEL
-    return labels
-
-
-def _nonempty_ids(name: str, value: object) -> np.ndarray:
-    ids = integer_list(name, value, maximum=MAX_ID)
-    if not ids.size:
-        raise ValueError(f"{name} is empty; it needs at least one token")
-    return ids

@@ -1,0 +1,110 @@
+"""Packing a stream of samples, through a buffer of bounded size."""
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from .._core.checks import host_array
+from .answers import read_tree
+from .bins import Histogram, plan_row
+from .documents import require_shape
+from .fields import Fields, as_fields, naming_sample, nested_shape, require_ids
+from .pieces import cut_sample
+
+SizedSample = tuple[int, object]
+"""The number of tokens that a sample takes up in a row, and the sample."""
+
+
+def sized_samples(samples: Iterable[object], capacity: int, too_long: str) -> Iterator[SizedSample]:
+    """Yield each sample that has a token, or its pieces if it is longer than a row. An error names the sample."""
+    for number, sample in enumerate(samples):
+        with naming_sample(number, "stream"):
+            yield from _fit_sample(sample, capacity, too_long)
+
+
+def fill_stream_rows(samples: Iterable[SizedSample], capacity: int, buffer_size: int) -> Iterator[list[object]]:
+    """Yield a row whenever the buffer is full, and then the rows of what is left in it."""
+    buffer = _Buffer()
+    for number, (length, sample) in enumerate(samples):
+        buffer.add(number, length, sample)
+        if len(buffer) == buffer_size:
+            yield buffer.take_row(capacity)
+    while len(buffer):
+        yield buffer.take_row(capacity)
+
+
+class _Buffer:
+    """The samples that wait for a row, which can be found by age and by length."""
+
+    def __init__(self) -> None:
+        self._samples: OrderedDict[int, SizedSample] = OrderedDict()  # by their numbers, oldest first
+        self._numbers_by_length: defaultdict[int, deque[int]] = defaultdict(deque)
+        self._histogram = Histogram(np.zeros(0, np.int64))
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def add(self, number: int, length: int, sample: object) -> None:
+        self._samples[number] = (length, sample)
+        self._numbers_by_length[length].append(number)
+        self._histogram.add(length)
+
+    def take_row(self, capacity: int) -> list[object]:
+        """Remove and return the oldest sample, with those that best fill the rest of its row, in the stream's order.
+
+        Beginning with the oldest keeps an awkward length from waiting for ever. With lengths 3 6 4 7 at a capacity of
+        10, the 3 leaves room for the 7, and the next row holds 6 and 4.
+        """
+        oldest_length, _ = next(iter(self._samples.values()))
+        numbers = [self._take_number(oldest_length)]
+        pattern = plan_row(self._histogram, capacity - oldest_length)
+        numbers += [self._take_number(length) for length, count in pattern.items() for _ in range(count)]
+        return [self._samples.pop(number)[1] for number in sorted(numbers)]
+
+    def _take_number(self, length: int) -> int:
+        """Return the number of the oldest sample of ``length``, which then no longer counts as waiting."""
+        self._histogram.remove(length, 1)
+        numbers = self._numbers_by_length[length]
+        if len(numbers) == 1:
+            del self._numbers_by_length[length]
+        return numbers.popleft()
+
+
+def _fit_sample(sample: object, capacity: int, too_long: str) -> Iterator[SizedSample]:
+    """Yield the sample if it fits in a row, its pieces if it does not, and nothing if it has no token."""
+    fields = as_fields(sample)
+    real = _real_columns(fields)
+    length = int(np.count_nonzero(real))
+    if length <= capacity:
+        if length:
+            yield length, sample
+        return
+    if too_long == "error":
+        raise ValueError(
+            f"it has {length} tokens, over the capacity of {capacity}; "
+            "raise capacity, or pass too_long='split' or too_long='truncate'"
+        )
+
+    # Padding takes no room, so a piece begins at every `capacity` real tokens.
+    bounds = [0, *np.flatnonzero(real)[capacity::capacity].tolist(), len(real)]
+    if too_long == "truncate":
+        bounds = bounds[:2]
+    for number, piece in enumerate(cut_sample(sample, len(real), bounds)):
+        yield min(capacity, length - number * capacity), piece
+
+
+def _real_columns(fields: Fields) -> np.ndarray:
+    """Return boolean ``[length]``, which is True for each of the sample's tokens that the collator keeps."""
+    require_ids(fields)
+    if "prompt_ids" in fields:
+        return np.ones(sum(len(node.ids) for node in read_tree(fields)), bool)
+    shape = nested_shape(fields["input_ids"])
+    if len(shape) != 1:
+        raise ValueError(f"input_ids must be a flat list of integers, got {fields['input_ids']!r:.60}")
+    if "attention_mask" not in fields:
+        return np.ones(shape, bool)
+    mask = host_array("attention_mask", fields["attention_mask"])
+    if mask.ndim > 1:  # In a dense mask, a real token sees itself.
+        mask = mask.diagonal(axis1=-2, axis2=-1).reshape(-1)
+    return require_shape("attention_mask", mask, shape) != 0
