@@ -7,8 +7,16 @@ from setuptools import Extension, setup
 
 NATIVE = "paddle_flashmask_npu/backends/cpu/native"
 FLAGS = [
-    *("-std=c++17", "-O2", "-g0", "-Wall", "-Wextra", "-pthread", "-fvisibility=hidden"),
-    *("-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing"),
+    "-std=c++17",  # With GCC's and Clang's vector types and designated initializers.
+    "-O2",
+    "-g0",
+    "-Wall",
+    "-Wextra",
+    "-pthread",
+    "-fvisibility=hidden",
+    "-ffp-contract=fast",  # A multiplication and an addition may fuse. Sums keep their order, and NaN its meaning.
+    "-fno-math-errno",
+    "-fno-strict-aliasing",  # The kernel reads the same memory as bytes, floats and pairs of bfloat16.
 ]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
@@ -26,8 +34,10 @@ INSTRUCTION_SETS = {
 
 
 def kernel(name: str, flags: list[str]) -> Extension:
-    # A library for ctypes, not a Python module. Each set has its own, so that no inline function that was
-    # compiled for a wide one can be linked into a narrow one.
+    """Describe the build for one instruction set. It is a library for ctypes, not a Python module.
+
+    Each set has its own, so that no inline function that was compiled for a wide one can be linked into a narrow one.
+    """
     return Extension(
         f"paddle_flashmask_npu.backends.cpu._kernel_{name}",
         [f"{NATIVE}/kernel.cpp"],

@@ -7,6 +7,7 @@ of 6,000, keys at 6,000, 6,001 and 6,002 cost 0, 0.7 and 1.4. The subtraction is
 A first, ordinary pass finds these rows by their LSE. Only a call that has one pays for another pass.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,7 +56,34 @@ class AlibiOrigins:
         return paddle.to_tensor(lse.astype(np.float32), place=self.distances.place)
 
 
-def find_origins(lse: Tensor, query: Tensor, params: AttentionParams) -> AlibiOrigins | None:
+ForwardPass = Callable[[Tensor, Tensor, Tensor, AttentionParams, bool, AlibiOrigins | None], tuple[Tensor, Tensor]]
+"""One pass of a backend: ``(query, key, value, params, float32_out, origins)`` gives the output and the LSE."""
+
+
+def forward_with_alibi(
+    forward_pass: ForwardPass, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, float32_out: bool
+) -> tuple[Tensor, Tensor]:
+    """Return the output and the LSE of a call with ALiBi: from one pass, or from a second if some row is distant."""
+    out, lse = forward_pass(query, key, value, params, float32_out, None)
+    origins = _find_origins(lse, query, params)
+    if origins is None:
+        return out, lse
+    out, shifted_lse = forward_pass(query, key, value, params, float32_out, origins)
+    return out, origins.true_lse(shifted_lse)
+
+
+def origins_for_backward(
+    forward_pass: ForwardPass, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, lse: Tensor
+) -> tuple[AlibiOrigins | None, Tensor]:
+    """Return the origins and the LSE for the backward pass of a call with ALiBi, whose origins may be None."""
+    origins = _find_origins(lse, query, params)
+    if origins is None:
+        return None, lse
+    _, recomputed_lse = forward_pass(query, key, value, params, False, origins)
+    return origins, origins.shifted_lse(lse, recomputed_lse)
+
+
+def _find_origins(lse: Tensor, query: Tensor, params: AttentionParams) -> AlibiOrigins | None:
     """Return origins for a call with ALiBi and this ``[batch, heads, queries]`` LSE, or None if no row is distant."""
     assert params.alibi_slopes is not None
     limit = _LARGEST_FLOAT32_PENALTY if query.element_size() == 4 else _LARGEST_HALF_PENALTY

@@ -5,36 +5,35 @@ from paddle import Tensor
 
 from ..._core.paddle_compat import full
 from ..contract import AttentionParams, Gradients
-from ..distant_rows import AlibiOrigins, find_origins
-from .launch import backward_pass, forward_pass
-from .records import mask_record, terms_record
+from ..distant_rows import AlibiOrigins, forward_with_alibi, origins_for_backward
+from .launch import launch_backward, launch_forward
+from .records import kernel_mask, terms_record
 
 
 def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> None:
+    """Return no reason to refuse, since the kernel takes every call."""
     return None
 
 
 def forward(
     query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, *, float32_out: bool = False
 ) -> tuple[Tensor, Tensor]:
-    out, lse = _forward(query, key, value, params, float32_out)
-    if params.alibi_slopes is not None and (origins := find_origins(lse, query, params)):
-        out, shifted_lse = _forward(query, key, value, params, float32_out, origins)
-        lse = origins.true_lse(shifted_lse)
-    return out, lse
+    """Return the output, ``[batch, queries, heads, value dim]``, and the LSE, ``[batch, heads, queries]``."""
+    if params.alibi_slopes is not None:
+        return forward_with_alibi(_forward_pass, query, key, value, params, float32_out)
+    return _forward_pass(query, key, value, params, float32_out, None)
 
 
-def _forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    params: AttentionParams,
-    float32_out: bool,
-    origins: AlibiOrigins | None = None,
+def _forward_pass(
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, float32_out: bool, origins: AlibiOrigins | None
 ) -> tuple[Tensor, Tensor]:
-    bias = _float_bias(params)
-    records = mask_record(params.mask), terms_record(params, query, bias, None, origins and origins.distances)
-    return forward_pass("flashmask_forward", query, key, value, params.scale, _pairs(params), records, float32_out)
+    """Run the forward kernel once. With ``origins``, each row counts ALiBi's distances from its own."""
+    mask = kernel_mask(params.mask)
+    bias = None if params.bias is None else _contiguous_float32(params.bias)
+    records = (mask.record, terms_record(params, query, bias, None, origins))
+    return launch_forward(
+        "flashmask_forward", query, key, value, params.scale, mask.pairs_per_head, records, float32_out
+    )
 
 
 def backward(
@@ -48,24 +47,33 @@ def backward(
     *,
     float32_out: bool = False,
 ) -> Gradients:
-    origins = None if params.alibi_slopes is None else find_origins(lse, query, params)
-    if origins is not None:
-        lse = origins.shifted_lse(lse, _forward(query, key, value, params, False, origins)[1])
-    bias = _float_bias(params)
-    grad_bias = (
-        full(bias.shape, 0, paddle.float32, query.place) if bias is not None and params.bias_needs_grad else None
+    """Return the gradients of the query, the key and the value, and that of the bias if it needs one."""
+    origins = None
+    if params.alibi_slopes is not None:
+        origins, lse = origins_for_backward(_forward_pass, query, key, value, params, lse)
+
+    bias = None if params.bias is None else _contiguous_float32(params.bias)
+    grad_bias = None
+    if bias is not None and params.bias_needs_grad:
+        grad_bias = full(bias.shape, 0, paddle.float32, query.place)  # The kernel adds to it.
+
+    mask = kernel_mask(params.mask)
+    records = (mask.record, terms_record(params, query, bias, grad_bias, origins))
+    grads = launch_backward(
+        "flashmask_backward",
+        query,
+        key,
+        value,
+        out,
+        lse,
+        grad_out,
+        params.scale,
+        mask.pairs_per_head,
+        records,
+        float32_out,
     )
-    records = mask_record(params.mask), terms_record(params, query, bias, grad_bias, origins and origins.distances)
-    tensors = query, key, value, out, lse, grad_out
-    return backward_pass("flashmask_backward", *tensors, params.scale, _pairs(params), records, float32_out)._replace(
-        bias=grad_bias
-    )
+    return grads if grad_bias is None else grads._replace(bias=grad_bias)
 
 
-def _float_bias(params: AttentionParams) -> Tensor | None:
-    return None if params.bias is None else params.bias.detach().astype("float32").contiguous()
-
-
-def _pairs(params: AttentionParams) -> int:
-    mask = params.mask
-    return mask.visible_pairs // (mask.shape[0] * mask.shape[1])
+def _contiguous_float32(tensor: Tensor) -> Tensor:
+    return tensor.detach().astype("float32").contiguous()

@@ -1,29 +1,38 @@
-"""NSA's selected attention on the native kernel."""
+"""NSA's selected attention on the C++ kernel. Tensors are ``[1, tokens, heads, dim]``."""
 
 from paddle import Tensor
 
 from ..contract import Gradients
 from ..nsa_contract import Selection
-from .launch import backward_pass, forward_pass
+from .launch import launch_backward, launch_forward
 from .records import selection_record
 
 
 def refusal(query: Tensor, key: Tensor, value: Tensor, selection: Selection) -> None:
+    """Return no reason to refuse, since the kernel takes every call."""
     return None
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, selection: Selection) -> tuple[Tensor, Tensor]:
+    """Return the output and the LSE of each row's attention to the blocks of keys that it lists."""
     records = (selection_record(selection),)
-    return forward_pass("flashmask_selected_forward", query, key, value, selection.scale, _pairs(selection), records)
+    pairs = _pairs_per_head(selection)
+    return launch_forward("flashmask_selected_forward", query, key, value, selection.scale, pairs, records)
 
 
 def backward(
     query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor, selection: Selection
 ) -> Gradients:
-    tensors, records = (query, key, value, out, lse, grad_out), (selection_record(selection),)
-    return backward_pass("flashmask_selected_backward", *tensors, selection.scale, _pairs(selection), records)
+    """Return the gradients of the query, the key and the value."""
+    records = (selection_record(selection),)
+    pairs = _pairs_per_head(selection)
+    return launch_backward(
+        "flashmask_selected_backward", query, key, value, out, lse, grad_out, selection.scale, pairs, records
+    )
 
 
-def _pairs(selection: Selection) -> int:
-    queries, _, count = selection.block_indices.shape
-    return int(queries * min(count * selection.block_size, selection.key_bounds[-1]))
+def _pairs_per_head(selection: Selection) -> int:
+    """Return an upper bound on one head's visible pairs, from which the number of threads is chosen."""
+    queries, _, blocks_per_row = selection.block_indices.shape
+    keys_per_row = min(blocks_per_row * selection.block_size, selection.key_bounds[-1])
+    return int(queries * keys_per_row)

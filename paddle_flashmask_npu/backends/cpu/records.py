@@ -1,67 +1,123 @@
-"""The structs of ``native/call.h``, as bytes. They hold addresses: the caller keeps what those point to alive."""
+"""Describing a call's mask, score terms and NSA selection to the kernel.
 
-from struct import Struct
+A record is the bytes of one of the structs in `structs`. It holds addresses, so the caller must keep alive what those
+point to until the kernel returns.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
-import paddle
+from numpy.typing import NDArray
 from paddle import Tensor
 
 from ...masks import FlashMask
 from ..contract import AttentionParams
+from ..distant_rows import AlibiOrigins
 from ..nsa_contract import Selection
+from .structs import MaskArgs, ScoreTerms, SelectionArgs
 
-TENSOR = "Q5q"
-CALL = Struct(f"7qdqQ{TENSOR * 4}Q")
-GRADIENTS = Struct(TENSOR * 4)
-_MASK = Struct("2Q4q")
-_TERMS = Struct("3Q d 2Q4q Q2q Q2q Q4q d4q")
-_SELECTION = Struct("3Q2q")
-
-FLOAT32, BFLOAT16, FLOAT16 = range(3)
-DTYPE_CODES = {paddle.float32: FLOAT32, paddle.bfloat16: BFLOAT16, paddle.float16: FLOAT16}
+MAX_RUNS = 3
+"""The most runs in a column that the kernel has room for: ``kMaxRuns`` in ``native/mask.h``."""
 
 
-def mask_record(mask: FlashMask) -> bytes:
-    return mask.derived(
-        "cpu",
-        lambda: _MASK.pack(_address(mask.starts), _address(mask.ends), *mask.starts.shape[:3], mask.visible_pairs),
+class KernelMask(NamedTuple):
+    """A mask's record, and its visible pairs for one batch row and head, on average."""
+
+    record: bytes
+    pairs_per_head: int
+
+
+def kernel_mask(mask: FlashMask) -> KernelMask:
+    """Return the description of a mask, which the mask keeps for later calls."""
+    return mask.derived("cpu", lambda: describe_mask(mask))
+
+
+def describe_mask(mask: FlashMask) -> KernelMask:
+    """Describe a mask afresh. The record points into the mask's own ``[batch, heads, runs, keys]`` arrays."""
+    batch, heads, runs, _ = mask.starts.shape
+    if runs > MAX_RUNS:
+        raise ValueError(f"the cpu backend takes at most {MAX_RUNS} runs in a column, got {runs}; use 'portable'")
+    struct = MaskArgs(
+        starts=_address(mask.starts),
+        ends=_address(mask.ends),
+        batch=batch,
+        heads=heads,
+        runs=runs,
+        visible_pairs=mask.visible_pairs,
     )
+    return KernelMask(record=bytes(struct), pairs_per_head=mask.visible_pairs // (batch * heads))
 
 
 def terms_record(
-    params: AttentionParams,
-    query: Tensor,
-    bias: Tensor | None,
-    grad_bias: Tensor | None = None,
-    origins: Tensor | None = None,
+    params: AttentionParams, query: Tensor, bias: Tensor | None, grad_bias: Tensor | None, origins: AlibiOrigins | None
 ) -> bytes | None:
-    """None for a call with no score term and no dropout. The bias and its gradient are contiguous float32."""
-    slopes, blocks, dropout, at = params.alibi_slopes, params.block_mask, params.dropout, params.positions
-    if params.softcap is None and bias is None and slopes is None and blocks is None and dropout is None:
+    """Return the record of a call's score terms and dropout, or None if it has none.
+
+    ``bias`` stands in for ``params.bias``. It and ``grad_bias`` are contiguous float32. A field that isn't set here is
+    zero, which turns its term off.
+    """
+    if (
+        bias is None
+        and params.softcap is None
+        and params.alibi_slopes is None
+        and params.block_mask is None
+        and params.dropout is None
+    ):
         return None
-    fields = [_address(at.rows), _address(at.columns), _address(at.diagonal), params.softcap or 0]
-    if bias is None:
-        fields += [0] * 6
-    else:
-        fields += [bias.data_ptr(), 0 if grad_bias is None else grad_bias.data_ptr(), *_broadcast_strides(bias.shape)]
-    fields += [0] * 3 if slopes is None else [slopes.data_ptr(), _broadcast_strides(slopes.shape)[0], params.alibi_sqrt]
-    fields += [0] * 3 if origins is None else [origins.data_ptr(), *origins.strides[:2]]
-    if blocks is None:
-        fields += [0, 0, 0, 0, 1]
-    else:
-        if blocks.shape[3] > 1 and blocks.strides[3] != 1:
-            raise ValueError("the cpu backend needs a block mask whose last axis is contiguous")
-        batch_stride = blocks.strides[0] if len(blocks) > 1 else 0
-        fields += [_address(blocks), batch_stride, *blocks.strides[1:3], query.shape[2] // blocks.shape[1]]
-    fields += [0] * 4 if dropout is None else [dropout.probability, dropout.threshold, *dropout.keys]
-    return _TERMS.pack(*fields, params.first_head)
+
+    terms = ScoreTerms(
+        rows=_address(params.positions.rows),
+        columns=_address(params.positions.columns),
+        diagonal=_address(params.positions.diagonal),
+        first_head=params.first_head,
+        softcap=params.softcap or 0,
+        heads_per_block_mask_head=1,  # The kernel divides by it even without a block mask.
+    )
+    if bias is not None:
+        terms.bias = bias.data_ptr()
+        strides = _broadcast_strides(bias.shape)
+        terms.bias_batch_stride, terms.bias_head_stride, terms.bias_row_stride, terms.bias_key_stride = strides
+    if grad_bias is not None:
+        terms.grad_bias = grad_bias.data_ptr()
+    if params.alibi_slopes is not None:
+        terms.slopes = params.alibi_slopes.data_ptr()
+        terms.slopes_batch_stride = _broadcast_strides(params.alibi_slopes.shape)[0]
+        terms.alibi_sqrt = params.alibi_sqrt
+    if origins is not None:
+        terms.origins = origins.distances.data_ptr()
+        terms.origins_batch_stride, terms.origins_head_stride, _ = origins.distances.strides
+    if params.block_mask is not None:
+        _set_block_mask(terms, params.block_mask, heads=query.shape[2])
+    if params.dropout is not None:
+        terms.dropout = params.dropout.probability
+        terms.dropout_threshold = params.dropout.threshold
+        terms.dropout_row_key, terms.dropout_column_key = params.dropout.keys
+    return bytes(terms)
+
+
+def _set_block_mask(terms: ScoreTerms, block_mask: NDArray[np.bool_], heads: int) -> None:
+    """Point ``terms`` to a ``[batch or 1, n, row blocks, column blocks]`` block mask that serves ``heads`` heads."""
+    batch, mask_heads, _, column_blocks = block_mask.shape
+    batch_stride, head_stride, row_stride, column_stride = block_mask.strides  # In bytes, which is a boolean's size.
+    if column_blocks > 1 and column_stride != 1:
+        raise ValueError("the cpu backend needs a block mask whose last axis is contiguous")
+    terms.block_mask = _address(block_mask)
+    terms.block_mask_batch_stride = batch_stride if batch > 1 else 0
+    terms.block_mask_head_stride = head_stride
+    terms.block_mask_row_stride = row_stride
+    terms.heads_per_block_mask_head = heads // mask_heads
 
 
 def selection_record(selection: Selection) -> bytes:
-    first_key, key_limit, blocks = selection.first_key, selection.key_limit, selection.block_indices
-    return _SELECTION.pack(
-        blocks.data_ptr(), _address(first_key), _address(key_limit), blocks.shape[2], selection.block_size
+    """Return the record of the key blocks that NSA chose for each row."""
+    struct = SelectionArgs(
+        block_indices=selection.block_indices.data_ptr(),
+        first_key=_address(selection.first_key),
+        key_limit=_address(selection.key_limit),
+        blocks_per_row=selection.block_indices.shape[2],
+        block_size=selection.block_size,
     )
+    return bytes(struct)
 
 
 def _address(array: np.ndarray) -> int:
@@ -69,7 +125,9 @@ def _address(array: np.ndarray) -> int:
 
 
 def _broadcast_strides(shape: list[int]) -> list[int]:
-    strides, step = [], 1
+    """Return a contiguous array's strides, with 0 on each axis of size 1: ``[2, 1, 3]`` gives ``[3, 0, 1]``."""
+    strides = []
+    step = 1
     for size in reversed(shape):
         strides.append(step if size > 1 else 0)
         step *= size

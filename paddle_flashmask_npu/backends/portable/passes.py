@@ -1,82 +1,124 @@
-"""The forward and backward passes over a `Tiling`. Pieces are float32 ``[batch, heads, tokens, dim]``."""
+"""FlashAttention's forward and backward passes, in ordinary Paddle operations.
 
-from collections.abc import Callable
-from functools import cache
+Inputs and results are ``[batch, tokens, heads, dim]``. In between, each chunk of tokens is float32
+``[batch, heads, tokens, dim]``, and each tile of scores is ``[batch, heads, rows, columns]``.
+"""
+
 from typing import NamedTuple
 
 import paddle
 from einops import rearrange
 from paddle import Tensor
 
-from ..._core.paddle_compat import full
-from ..._core.tensors import without_autocast
+from ..._core.paddle_compat import DType, full
+from ..._core.tensors import keep_where, without_autocast
 from ..contract import AttentionParams, Gradients
-from ..distant_rows import AlibiOrigins, find_origins
+from ..distant_rows import AlibiOrigins, forward_with_alibi, origins_for_backward
 from ..merge import LOWEST, softmax_weight
-from .tiling import Tile, Tiling
+from .bias_gradient import BiasGradient
+from .tile_terms import TileTerms
+from .tiling import Chunk, Tile, Tiling
 
-_HIDDEN = float("-inf")
 
+class _KeyChunk(NamedTuple):
+    """One chunk of keys and values, in which those that aren't finite are zeros."""
 
-class _Keys(NamedTuple):
     key: Tensor
     value: Tensor
-    poison: Tensor
-    """``[batch, heads, 1, keys]``: NaN for a key or value that isn't finite, and otherwise 0."""
+    nan_marks: Tensor
+    """``[batch, query heads, 1, keys]``: NaN for such a key or value, and otherwise 0. It is added to the scores."""
+
+
+class _KeyChunks:
+    """The keys and values of some batch rows. Each chunk is converted when a tile first needs it."""
+
+    def __init__(self, key: Tensor, value: Tensor, query_heads: int) -> None:
+        self._key = key
+        self._value = value
+        self._query_heads = query_heads
+        self._converted: dict[int, _KeyChunk] = {}
+
+    def of(self, tile: Tile) -> _KeyChunk:
+        """Return the chunk that holds a tile's keys."""
+        if tile.columns.number not in self._converted:
+            self._converted[tile.columns.number] = self._convert(tile.columns.indices)
+        return self._converted[tile.columns.number]
+
+    def _convert(self, tokens: slice) -> _KeyChunk:
+        key, key_marks = _zero_non_finite(_heads_first(self._key[:, tokens]))
+        value, value_marks = _zero_non_finite(_heads_first(self._value[:, tokens]))
+        batch, kv_heads, count, _ = key.shape
+        marks = (key_marks + value_marks).reshape([batch, kv_heads, 1, count])
+        marks = marks.tile([1, 1, self._query_heads // kv_heads, 1]).reshape([batch, self._query_heads, 1, count])
+        return _KeyChunk(key=key, value=value, nan_marks=marks)
+
+
+class _QueryChunk(NamedTuple):
+    """What the backward pass needs of one chunk of rows. ``lse`` and ``delta`` are ``[batch, heads, rows, 1]``."""
+
+    scaled_query: Tensor
+    grad_out: Tensor
+    lse: Tensor
+    delta: Tensor
 
 
 @without_autocast
 def forward(
     query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, *, float32_out: bool = False
 ) -> tuple[Tensor, Tensor]:
-    out, lse = _forward(query, key, value, params, float32_out)
-    if params.alibi_slopes is not None and (origins := find_origins(lse, query, params)):
-        out, shifted_lse = _forward(query, key, value, params, float32_out, origins)
-        lse = origins.true_lse(shifted_lse)
-    return out, lse
+    """Return the output, ``[batch, queries, heads, value dim]``, and the LSE, ``[batch, heads, queries]``."""
+    if params.alibi_slopes is not None:
+        return forward_with_alibi(_forward_pass, query, key, value, params, float32_out)
+    return _forward_pass(query, key, value, params, float32_out, origins=None)
 
 
-def _forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    params: AttentionParams,
-    float32_out: bool,
-    origins: AlibiOrigins | None = None,
+def _forward_pass(
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, float32_out: bool, origins: AlibiOrigins | None
 ) -> tuple[Tensor, Tensor]:
-    tiling, outs, lses = Tiling(query, params, origins), [], []
-    for b, batch in enumerate(tiling.batches):
-        keys_of = _key_pieces(key[batch], value[batch], tiling, query.shape[2])
-        strips = [
-            _forward_strip(_piece(query[batch, rows]), value.shape[3], keys_of, tiling, params, b, r)
-            for r, rows in enumerate(tiling.rows)
-        ]
-        outs.append(_whole([out for out, _ in strips], "float32" if float32_out else query.dtype))
-        lses.append(paddle.concat([lse for _, lse in strips], axis=2))
+    """Attend with each chunk of rows in turn. With ``origins``, each row counts ALiBi's distances from its own."""
+    tiling = Tiling(query, params)
+    terms = TileTerms(query, params, origins)
+    outs = []
+    lses = []
+    for batch in tiling.batches:
+        keys = _KeyChunks(key[batch.indices], value[batch.indices], query_heads=query.shape[2])
+        out_chunks = []
+        lse_chunks = []
+        for rows in tiling.rows:
+            scaled_query = _heads_first(query[batch.indices, rows.indices]) * params.scale
+            tiles = list(tiling.live_tiles(batch, rows))
+            out, lse = _online_softmax(scaled_query, keys, tiles, terms, value_dim=value.shape[3])
+            out_chunks.append(out)
+            lse_chunks.append(lse)
+        outs.append(_join_chunks(out_chunks, paddle.float32 if float32_out else query.dtype))
+        lses.append(paddle.concat(lse_chunks, axis=2))
     return paddle.concat(outs), paddle.concat(lses)
 
 
-def _forward_strip(
-    query: Tensor,
-    value_dim: int,
-    keys_of: Callable[[int], _Keys],
-    tiling: Tiling,
-    params: AttentionParams,
-    b: int,
-    r: int,
+def _online_softmax(
+    scaled_query: Tensor, keys: _KeyChunks, tiles: list[Tile], terms: TileTerms, value_dim: int
 ) -> tuple[Tensor, Tensor]:
-    """Online softmax over one row of tiles."""
-    rows, query = list(query.shape[:3]), query * params.scale
-    highest, total = (full([*rows, 1], start, paddle.float32, query.place) for start in (LOWEST, 0))
-    out = full([*rows, value_dim], 0, paddle.float32, query.place)
-    for column, tile in tiling.strip(b, r):
-        keys = keys_of(column)
-        logits = _where(tiling.visible(tile), _logits(query, keys, tiling, params, tile)[0], _HIDDEN)
-        previous, highest = highest, paddle.maximum(highest, logits.max(axis=-1, keepdim=True))
-        weights, fade = softmax_weight(logits - highest), softmax_weight(previous - highest)
-        total = total * fade + weights.sum(axis=-1, keepdim=True)
-        out = out * fade + _per_head(_times(weights, tiling.dropout_factors(tile)), keys.value)
-    return out / total.clip(min=1.0), (highest + paddle.log(total)).squeeze(-1)
+    """Return one chunk of rows' output, ``[batch, heads, rows, value dim]``, and its LSE, over that chunk's tiles."""
+    batch, heads, rows, _ = scaled_query.shape
+    place = scaled_query.place
+    row_max = full([batch, heads, rows, 1], LOWEST, paddle.float32, place)
+    row_sum = full([batch, heads, rows, 1], 0, paddle.float32, place)
+    out = full([batch, heads, rows, value_dim], 0, paddle.float32, place)
+    for tile in tiles:
+        key_chunk = keys.of(tile)
+        scores, _ = _tile_scores(scaled_query, key_chunk, terms, tile)
+        scores = _unless_hidden(scores, terms.visible(tile), float("-inf"))
+
+        new_max = paddle.maximum(row_max, scores.max(axis=-1, keepdim=True))
+        weights = softmax_weight(scores - new_max)
+        rescale = softmax_weight(row_max - new_max)
+        row_max = new_max
+        row_sum = row_sum * rescale + weights.sum(axis=-1, keepdim=True)
+        kept_weights = _times(weights, terms.dropout_factors(tile))
+        out = out * rescale + _matmul_by_kv_head(kept_weights, key_chunk.value)
+
+    lse = (row_max + paddle.log(row_sum)).squeeze(-1)
+    return out / row_sum.clip(min=1.0), lse  # The sum is 0 for a row that sees nothing, and otherwise at least 1.
 
 
 @without_autocast
@@ -91,158 +133,147 @@ def backward(
     *,
     float32_out: bool = False,
 ) -> Gradients:
-    origins = None if params.alibi_slopes is None else find_origins(lse, query, params)
-    if origins is not None:
-        lse = origins.shifted_lse(lse, _forward(query, key, value, params, False, origins)[1])
-    tiling, dtype, kv_heads = Tiling(query, params, origins), "float32" if float32_out else query.dtype, key.shape[2]
-    grad_bias = _BiasGradient(params.bias, tiling) if params.bias_needs_grad else None
-    results = []
-    for b, batch in enumerate(tiling.batches):
-        keys_of = _key_pieces(key[batch], value[batch], tiling, query.shape[2])
-        grad_q, grad_k, grad_v = (
-            [_zero_piece(tensor, batch, span) for span in spans]
-            for tensor, spans in ((query, tiling.rows), (key, tiling.columns), (value, tiling.columns))
-        )
-        for r, rows in enumerate(tiling.rows):
-            q, q_poison = _finite(_piece(query[batch, rows]) * params.scale)
-            d_out, d_out_poison = _finite(_piece(grad_out[batch, rows]))
-            expected = (d_out * _piece(out[batch, rows])).sum(axis=-1, keepdim=True)
-            row_lse = lse[batch, :, rows].unsqueeze(-1).clip(min=LOWEST) + q_poison + d_out_poison
-            for column, tile in tiling.strip(b, r):
-                keys, visible, factors = keys_of(column), tiling.visible(tile), tiling.dropout_factors(tile)
-                logits, cap_slope = _logits(q, keys, tiling, params, tile)
-                weights = _where(visible, softmax_weight(logits - row_lse), 0)
-                d_weights = _times(_per_head(d_out, keys.value, transpose=True), factors)
-                d_logits = _where(visible, weights * (d_weights - expected), 0)
-                if grad_bias is not None:
-                    grad_bias.add(d_logits, b, r, column)
-                if cap_slope is not None:
-                    d_logits = _where(visible, d_logits * cap_slope, 0)  # A hidden pair's slope may be NaN.
-                grad_q[r] = grad_q[r] + _per_head(d_logits, keys.key) * params.scale
-                grad_k[column] = grad_k[column] + _per_key_head(d_logits, q, kv_heads)
-                grad_v[column] = grad_v[column] + _per_key_head(_times(weights, factors), d_out, kv_heads)
-        results.append([_whole(pieces, dtype) for pieces in (grad_q, grad_k, grad_v)])
-    grad_query, grad_key, grad_value = (paddle.concat(batches) for batches in zip(*results, strict=True))
-    return Gradients(grad_query, grad_key, grad_value, None if grad_bias is None else grad_bias.whole())
+    """Return the gradients of the query, the key and the value, and that of the bias if it needs one."""
+    origins = None
+    if params.alibi_slopes is not None:
+        origins, lse = origins_for_backward(_forward_pass, query, key, value, params, lse)
+    tiling = Tiling(query, params)
+    terms = TileTerms(query, params, origins)
+    grad_bias = BiasGradient(params.bias, tiling) if params.bias_needs_grad else None
+    dtype = paddle.float32 if float32_out else query.dtype
 
+    grad_queries = []
+    grad_keys = []
+    grad_values = []
+    for batch in tiling.batches:
+        keys = _KeyChunks(key[batch.indices], value[batch.indices], query_heads=query.shape[2])
+        grad_q = _zero_chunks(query, batch, tiling.rows)
+        grad_k = _zero_chunks(key, batch, tiling.columns)
+        grad_v = _zero_chunks(value, batch, tiling.columns)
+        for rows in tiling.rows:
+            i = rows.number
+            tokens = (batch.indices, rows.indices)
+            row_lse = lse[batch.indices, :, rows.indices]
+            query_chunk = _query_chunk(query[tokens], out[tokens], grad_out[tokens], row_lse, params.scale)
+            for tile in tiling.live_tiles(batch, rows):
+                j = tile.columns.number
+                grad_scaled_query, grad_key, grad_value = _backward_tile(
+                    query_chunk, keys.of(tile), terms, tile, grad_bias
+                )
+                grad_q[i] = grad_q[i] + grad_scaled_query * params.scale
+                grad_k[j] = grad_k[j] + grad_key
+                grad_v[j] = grad_v[j] + grad_value
+        grad_queries.append(_join_chunks(grad_q, dtype))
+        grad_keys.append(_join_chunks(grad_k, dtype))
+        grad_values.append(_join_chunks(grad_v, dtype))
 
-class _BiasGradient:
-    """Sums tiles of the scores' gradient over the axes along which the bias broadcasts."""
-
-    def __init__(self, bias: Tensor, tiling: Tiling) -> None:
-        self._shared = [size == 1 for size in bias.shape]
-        batches, rows, columns = (
-            [1] if shared else [span.stop - span.start for span in spans]
-            for spans, shared in zip(
-                (tiling.batches, tiling.rows, tiling.columns), (self._shared[0], *self._shared[2:]), strict=True
-            )
-        )
-        self._sums = [
-            [
-                [_CompensatedSum(full([b, bias.shape[1], r, c], 0, paddle.float32, bias.place)) for c in columns]
-                for r in rows
-            ]
-            for b in batches
-        ]
-
-    def add(self, d_logits: Tensor, batch: int, row: int, column: int) -> None:
-        axes = [axis for axis, shared in enumerate(self._shared) if shared]
-        batch, _, row, column = (0 if axis in axes else at for axis, at in enumerate((batch, 0, row, column)))
-        for axis in axes:
-            d_logits = _pairwise_sum(d_logits, axis)
-        self._sums[batch][row][column].add(d_logits)
-
-    def whole(self) -> Tensor:
-        return paddle.concat(
-            [paddle.concat([paddle.concat([tile.total for tile in row], 3) for row in rows], 2) for rows in self._sums]
-        )
-
-
-class _CompensatedSum:
-    """Kahan's running sum, whose error doesn't grow with the number of terms. Not every device has float64."""
-
-    def __init__(self, zeros: Tensor) -> None:
-        self.total = zeros
-        self._excess = zeros
-
-    def add(self, term: Tensor) -> None:
-        corrected = term - self._excess
-        total = self.total + corrected
-        self._excess = (total - self.total) - corrected
-        self.total = total
-
-
-def _pairwise_sum(terms: Tensor, axis: int) -> Tensor:
-    """Sum along an axis, which is kept. Paddle may add in one chain, whose error grows with its length."""
-    length = terms.shape[axis]
-    if length <= 512:
-        return terms.sum(axis=axis, keepdim=True)
-    first, second = paddle.split(terms, [length // 2, length - length // 2], axis)
-    return _pairwise_sum(first, axis) + _pairwise_sum(second, axis)
-
-
-def _logits(
-    query: Tensor, keys: _Keys, tiling: Tiling, params: AttentionParams, tile: Tile
-) -> tuple[Tensor, Tensor | None]:
-    """A tile's scores for queries that are already scaled, and the derivative of the soft cap if there is one."""
-    logits, cap_slope = _per_head(query, keys.key, transpose=True), None
-    if params.softcap is not None:
-        squashed = paddle.tanh(logits / params.softcap)
-        logits, cap_slope = squashed * params.softcap, 1 - squashed * squashed
-    return tiling.with_added_terms(logits + keys.poison, tile), cap_slope
-
-
-def _key_pieces(key: Tensor, value: Tensor, tiling: Tiling, heads: int) -> Callable[[int], _Keys]:
-    @cache
-    def piece(column: int) -> _Keys:
-        (k, k_poison), (v, v_poison) = (_finite(_piece(x[:, tiling.columns[column]])) for x in (key, value))
-        batch, kv_heads, count, _ = k.shape
-        poison = (k_poison + v_poison).reshape([batch, kv_heads, 1, count]).tile([1, 1, heads // kv_heads, 1])
-        return _Keys(k, v, poison.reshape([batch, heads, 1, count]))
-
-    return piece
-
-
-def _finite(piece: Tensor) -> tuple[Tensor, Tensor]:
-    """Zero the tokens that hold inf or NaN, which a weight of 0 would not hide, and mark them with NaN."""
-    poison = (piece - piece).sum(axis=-1, keepdim=True)
-    return _where(poison == 0, piece, 0), poison
-
-
-def _per_head(left: Tensor, right: Tensor, *, transpose: bool = False) -> Tensor:
-    """Multiply each query head's matrix by that of its key head."""
-    batch, heads, rows, _ = left.shape
-    grouped = left.reshape([batch, right.shape[1], -1, left.shape[3]])
-    return paddle.matmul(grouped, right, transpose_y=transpose).reshape([batch, heads, rows, -1])
-
-
-def _per_key_head(weights: Tensor, rows: Tensor, kv_heads: int) -> Tensor:
-    """For each key, the weighted sum of rows over all the query heads in its group."""
-    weights, rows = (x.reshape([x.shape[0], kv_heads, -1, x.shape[3]]) for x in (weights, rows))
-    return paddle.matmul(weights, rows, transpose_x=True)
-
-
-def _where(condition: Tensor | None, values: Tensor, otherwise: float) -> Tensor:
-    if condition is None:
-        return values
-    return paddle.where(
-        condition.expand(values.shape), values, full(values.shape, otherwise, values.dtype, values.place)
+    return Gradients(
+        query=paddle.concat(grad_queries),
+        key=paddle.concat(grad_keys),
+        value=paddle.concat(grad_values),
+        bias=None if grad_bias is None else grad_bias.total(),
     )
+
+
+def _query_chunk(query: Tensor, out: Tensor, grad_out: Tensor, lse: Tensor, scale: float) -> _QueryChunk:
+    """Convert one chunk of rows for the backward pass, and compute each row's ``delta = grad_out . out``.
+
+    A row whose query or ``grad_out`` isn't finite gets zeros and an LSE of NaN, which reaches just the keys it sees.
+    """
+    scaled_query, query_marks = _zero_non_finite(_heads_first(query) * scale)
+    grad_out, grad_out_marks = _zero_non_finite(_heads_first(grad_out))
+    return _QueryChunk(
+        scaled_query=scaled_query,
+        grad_out=grad_out,
+        lse=lse.unsqueeze(-1).clip(min=LOWEST) + query_marks + grad_out_marks,
+        delta=(grad_out * _heads_first(out)).sum(axis=-1, keepdim=True),
+    )
+
+
+def _backward_tile(
+    rows: _QueryChunk, keys: _KeyChunk, terms: TileTerms, tile: Tile, grad_bias: BiasGradient | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return one tile's share of the gradients of its scaled queries, its keys and its values; add to the bias's."""
+    visible = terms.visible(tile)
+    dropout_factors = terms.dropout_factors(tile)
+
+    # P = exp(S - lse)
+    scores, cap_derivative = _tile_scores(rows.scaled_query, keys, terms, tile)
+    weights = _unless_hidden(softmax_weight(scores - rows.lse), visible, 0)
+
+    # dP = dO V^T, and dS = P * (dP - delta)
+    grad_weights = _times(_matmul_by_kv_head(rows.grad_out, keys.value, transpose=True), dropout_factors)
+    grad_scores = _unless_hidden(weights * (grad_weights - rows.delta), visible, 0)
+
+    # The bias is added after the soft cap, so its gradient is dS before the cap's derivative.
+    if grad_bias is not None:
+        grad_bias.add(grad_scores, tile)
+    if cap_derivative is not None:
+        grad_scores = _unless_hidden(grad_scores * cap_derivative, visible, 0)  # A hidden pair's derivative may be NaN.
+
+    # dQ = dS K, dK = dS^T Q, and dV = P^T dO
+    kv_heads = keys.key.shape[1]
+    grad_scaled_query = _matmul_by_kv_head(grad_scores, keys.key)
+    grad_key = _sum_rows_for_each_key(grad_scores, rows.scaled_query, kv_heads)
+    grad_value = _sum_rows_for_each_key(_times(weights, dropout_factors), rows.grad_out, kv_heads)
+    return grad_scaled_query, grad_key, grad_value
+
+
+def _tile_scores(scaled_query: Tensor, keys: _KeyChunk, terms: TileTerms, tile: Tile) -> tuple[Tensor, Tensor | None]:
+    """Return a tile's scores, with every term but not yet masked, and the soft cap's derivative if there is a cap."""
+    products = _matmul_by_kv_head(scaled_query, keys.key, transpose=True)
+    scores, cap_derivative = terms.apply_softcap(products)
+    return terms.add_bias_and_alibi(scores + keys.nan_marks, tile), cap_derivative
+
+
+def _zero_non_finite(chunk: Tensor) -> tuple[Tensor, Tensor]:
+    """Zero the tokens that hold inf or NaN, which a weight of 0 would not hide, since ``0 * NaN`` is NaN.
+
+    Also returns ``[batch, heads, tokens, 1]`` marks, which are NaN for those tokens and 0 for the others.
+    """
+    marks = (chunk - chunk).sum(axis=-1, keepdim=True)
+    return keep_where(chunk, marks == 0, 0), marks
+
+
+def _matmul_by_kv_head(left: Tensor, right: Tensor, *, transpose: bool = False) -> Tensor:
+    """Multiply each query head's matrix in ``left`` by its key head's in ``right``, or by the transpose of that."""
+    batch, heads, rows, depth = left.shape
+    kv_heads = right.shape[1]
+    stacked_heads = left.reshape([batch, kv_heads, -1, depth])
+    return paddle.matmul(stacked_heads, right, transpose_y=transpose).reshape([batch, heads, rows, -1])
+
+
+def _sum_rows_for_each_key(factors: Tensor, rows: Tensor, kv_heads: int) -> Tensor:
+    """Return ``factors^T @ rows``, summed over the query heads of each key head: ``[batch, kv heads, keys, dim]``.
+
+    ``factors`` is ``[batch, heads, rows, keys]``, and ``rows`` is ``[batch, heads, rows, dim]``.
+    """
+    batch, _, _, keys = factors.shape
+    stacked_factors = factors.reshape([batch, kv_heads, -1, keys])
+    stacked_rows = rows.reshape([batch, kv_heads, -1, rows.shape[3]])
+    return paddle.matmul(stacked_factors, stacked_rows, transpose_x=True)
+
+
+def _unless_hidden(values: Tensor, visible: Tensor | None, otherwise: float) -> Tensor:
+    """Put ``otherwise`` in place of a tile's hidden values. ``visible`` is None if nothing is hidden."""
+    return values if visible is None else keep_where(values, visible, otherwise)
 
 
 def _times(values: Tensor, factors: Tensor | None) -> Tensor:
     return values if factors is None else values * factors
 
 
-def _piece(tokens: Tensor) -> Tensor:
+def _heads_first(tokens: Tensor) -> Tensor:
     return rearrange(tokens.astype("float32"), "batch tokens heads dim -> batch heads tokens dim").contiguous()
 
 
-def _zero_piece(tensor: Tensor, batch: slice, tokens: slice) -> Tensor:
-    shape = [batch.stop - batch.start, tensor.shape[2], tokens.stop - tokens.start, tensor.shape[3]]
-    return full(shape, 0, paddle.float32, tensor.place)
+def _zero_chunks(like: Tensor, batch: Chunk, chunks: list[Chunk]) -> list[Tensor]:
+    """Return float32 zeros, ``[batch, heads, tokens, dim]``, for each chunk of a tensor's tokens."""
+    _, _, heads, dim = like.shape
+    return [full([batch.size, heads, tokens.size, dim], 0, paddle.float32, like.place) for tokens in chunks]
 
 
-def _whole(pieces: list[Tensor], dtype: object) -> Tensor:
-    joined = rearrange(paddle.concat(pieces, axis=2), "batch heads tokens dim -> batch tokens heads dim")
+def _join_chunks(chunks: list[Tensor], dtype: DType) -> Tensor:
+    """Join ``[batch, heads, tokens, dim]`` chunks into one contiguous ``[batch, tokens, heads, dim]`` of ``dtype``."""
+    joined = rearrange(paddle.concat(chunks, axis=2), "batch heads tokens dim -> batch tokens heads dim")
     return joined.contiguous().astype(dtype)

@@ -11,15 +11,16 @@ import threading
 
 import paddle
 
-from paddle_flashmask_npu.backends import cpu
-from paddle_flashmask_npu.backends.cpu import launch, records
+from paddle_flashmask_npu.backends.cpu import backend, launch, records
+from paddle_flashmask_npu.backends.cpu.structs import GradArgs, MaskArgs, PassArgs, ScoreTerms, SelectionArgs, packer_of
 
-LAYOUTS = {
-    "flashmask_forward": (records.CALL, records._MASK, records._TERMS),
-    "flashmask_backward": (records.CALL, records.GRADIENTS, records._MASK, records._TERMS),
-    "flashmask_selected_forward": (records.CALL, records._SELECTION),
-    "flashmask_selected_backward": (records.CALL, records.GRADIENTS, records._SELECTION),
+STRUCTS = {
+    "flashmask_forward": (PassArgs, MaskArgs, ScoreTerms),
+    "flashmask_backward": (PassArgs, GradArgs, MaskArgs, ScoreTerms),
+    "flashmask_selected_forward": (PassArgs, SelectionArgs),
+    "flashmask_selected_backward": (PassArgs, GradArgs, SelectionArgs),
 }
+LAYOUTS = {function: [packer_of(argument) for argument in arguments] for function, arguments in STRUCTS.items()}
 
 
 def pointer_fields(layout):
@@ -43,15 +44,11 @@ class Replay(threading.local):
         def tensor_address(x):
             return self.note(data_ptr(x), extent(x.shape, [s * x.element_size() for s in x.strides], x.element_size()))
 
-        def fresh_mask_record(mask):
-            records._address(mask.starts), records._address(mask.ends)
-            return records.mask_record(mask)
-
         monkeypatch.setattr(paddle.Tensor, "data_ptr", tensor_address)
         monkeypatch.setattr(
             records, "_address", lambda x: self.note(array_address(x), extent(x.shape, x.strides, x.itemsize))
         )
-        monkeypatch.setattr(cpu, "mask_record", fresh_mask_record)
+        monkeypatch.setattr(backend, "kernel_mask", records.describe_mask)  # A kept record would note nothing.
         monkeypatch.setattr(launch, "kernel", self.choose)
         monkeypatch.setattr(launch, "_WORTH_A_THREAD", 1)
         monkeypatch.setattr(launch, "_WORTH_INTERRUPTING", float("inf"))

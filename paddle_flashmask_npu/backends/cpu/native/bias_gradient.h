@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "call.h"
+#include "args.h"
 
 namespace flashmask {
 
@@ -12,13 +12,15 @@ namespace flashmask {
 // So long sums are kept in float64 until finish(). Short ones go straight to the result, and take no memory.
 class BiasGradient {
  public:
-  BiasGradient(const Call& call, const Terms* terms) : result_(terms ? terms->grad_bias : nullptr) {
+  BiasGradient(const PassArgs& args, const ScoreTerms* terms) : result_(terms ? terms->grad_bias : nullptr) {
     if (!result_) return;
-    const int64_t score_shape[] = {call.batch, call.heads, call.queries, call.keys};
+    const int64_t score_shape[] = {args.batch, args.heads, args.queries, args.keys};
+    const int64_t strides[] = {terms->bias_batch_stride, terms->bias_head_stride, terms->bias_row_stride,
+                               terms->bias_key_stride};
     int64_t entries = 1;
     int64_t scores_per_entry = 1;
     for (int axis = 0; axis < 4; ++axis) {
-      if (terms->bias_strides[axis] == 0) {
+      if (strides[axis] == 0) {
         scores_per_entry *= score_shape[axis];
       } else {
         entries *= score_shape[axis];

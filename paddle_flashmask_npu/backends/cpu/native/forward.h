@@ -1,200 +1,225 @@
-// The forward pass under a FlashMask. A task is a block of one team's slots: it converts each tile of keys once,
-// and runs all its panels over it. Tiles and panels lie on fixed grids, and a hidden key adds exact zeros, so the
-// bits don't depend on the size of the blocks.
+// The forward pass under a FlashMask: cutting it into tasks, and finding the keys that each must visit.
+//
+//   for each task, a block of one bundle's slots:          in parallel, the heaviest first
+//     load its queries into panels                         [dim][kPanel] each
+//     for each tile of keys that the block may see:
+//       load the keys that it does see, and their values   [kKeyTile][dim], [kKeyTile][value_dim]
+//       for each panel that sees some of them:
+//         do one step of the online softmax                forward_tiles.h
+//     write the block's output and LSE
+//
+// Tiles and panels begin at fixed multiples, and a hidden key adds exact zeros. So the bits don't depend on the size
+// of the blocks, which may therefore follow the number of threads.
 #pragma once
 
-#include <numeric>
-
+#include "bundles.h"
 #include "forward_tiles.h"
+#include "mask.h"
 #include "threads.h"
-#include "visibility.h"
 
 namespace flashmask {
 
-class Forward {
+class ForwardPass {
  public:
-  Forward(const Call& call, const Mask& mask, const Terms* terms)
-      : call_(call), terms_(terms), teams_(call, mask), shares_(choose_shares()), block_(choose_block(mask)) {
-    trees_.reserve(teams_.planes());
-    for (int64_t plane = 0; plane < teams_.planes(); ++plane) trees_.emplace_back(teams_.plane(plane), kKeyTile);
+  ForwardPass(const PassArgs& args, const MaskArgs& mask, const ScoreTerms* terms)
+      : args_(args),
+        terms_(terms),
+        bundles_(args, mask),
+        splits_(choose_splits()),
+        block_size_(choose_block_size(mask)) {
+    trees_.reserve(bundles_.plane_count());
+    for (int64_t i = 0; i < bundles_.plane_count(); ++i) trees_.emplace_back(bundles_.plane(i), kKeyTile);
   }
 
-  void run() {
-    prefer_huge_pages(call_.out.data, call_.batch * call_.out.batch_stride * call_.out.element_size());
-    const std::vector<Task> tasks = heaviest_first();
-    if (shares_ > 1) return run_in_shares(tasks);
-    share_tasks(call_, tasks.size(), [&] {
-      return [&, worker = Worker(call_), panels = Panels(call_, block_ / kPanel)](int64_t number) mutable {
-        const Task& task = tasks[number];
-        start(task, panels, 0, worker);
-        attend(task, {0, INT64_MAX}, panels.list.get(), worker);
-        for (int n = 0; n < task.panels(); ++n) panels.list[n].finish(call_, teams_.batch(task.team), worker.scratch);
-      };
-    });
+  void compute() const {
+    prefer_huge_pages(args_.out, args_.batch);
+    const std::vector<Task> tasks = list_tasks();
+    if (splits_ > 1) {
+      compute_in_splits(tasks);
+    } else {
+      compute_unsplit(tasks);
+    }
   }
 
  private:
   struct Task {
-    int64_t team;
+    int64_t bundle;
     Range slots;
-    int64_t pairs;
-    int64_t panels() const { return ceil_div(slots.size(), kPanel); }
+    int64_t visible_pairs;  // Its cost, for sorting.
+
+    int64_t panel_count() const { return ceil_div(slots.size(), kPanel); }
   };
-  struct Worker {
+
+  struct ThreadScratch {
     KeyTile tile;
-    PanelScratch scratch;
-    explicit Worker(const Call& call) : tile(call), scratch(call) {}
-  };
-  struct Panels {
-    std::unique_ptr<QueryPanel[]> list;
-    Buffer storage;
-    Panels(const Call& call, int64_t count)
-        : list(new QueryPanel[count]), storage(count * QueryPanel::storage_size(call)) {}
+    PanelScratch for_panels;
+
+    explicit ThreadScratch(const PassArgs& args) : tile(args), for_panels(args) {}
   };
 
-  // A few queries on many keys would leave threads idle, so the keys are then cut into shares too.
-  int64_t choose_shares() const {
-    constexpr int64_t kEnoughTasks = 32, kTilesInShare = 4;
-    const int64_t panels = teams_.count * ceil_div(teams_.slots, kPanel);
-    return std::max<int64_t>(1, std::min(kEnoughTasks / panels, call_.keys / (kTilesInShare * kKeyTile)));
+  // ---- Planning ----
+
+  // Returns the number of parts into which to split the keys. It is above 1 only for a few queries on many keys, as in
+  // decoding, which would otherwise leave threads idle. It shapes the sums, so it must not follow the thread count.
+  int64_t choose_splits() const {
+    constexpr int64_t kEnoughTasks = 32;
+    constexpr int64_t kMinKeysInSplit = 4 * kKeyTile;
+    const int64_t panels = bundles_.count * ceil_div(bundles_.slots, kPanel);
+    return std::max<int64_t>(1, std::min(kEnoughTasks / panels, args_.keys / kMinKeysInSplit));
   }
 
-  // Large enough to repay the conversion of the keys, and small enough to give every thread several tasks.
-  int64_t choose_block(const Mask& mask) const {
-    if (shares_ > 1) return kPanel;
-    const int64_t keys_per_row = mask.visible_pairs / (teams_.planes() * call_.queries);
-    const int64_t cached = largest_block(call_);
-    const int64_t shared = call_.threads == 1 ? teams_.slots : teams_.count * teams_.slots / (4 * call_.threads);
-    const int64_t useful = std::max<int64_t>(4 * keys_per_row * teams_.size, kKeyTile);
-    return round_up(std::max<int64_t>(1, std::min({teams_.slots, cached, shared, useful})), kPanel);
+  // Returns the slots in a task: enough to repay loading the keys, and few enough to give each thread several tasks.
+  int64_t choose_block_size(const MaskArgs& mask) const {
+    if (splits_ > 1) return kPanel;
+    constexpr int64_t kTasksPerThread = 4;
+    const int64_t all_slots = bundles_.count * bundles_.slots;
+    const int64_t for_balance = args_.threads == 1 ? bundles_.slots : all_slots / (kTasksPerThread * args_.threads);
+    // Rows that lie much further apart than the number of keys that each one sees have few keys in common.
+    const int64_t keys_per_row = mask.visible_pairs / (bundles_.plane_count() * args_.queries);
+    const int64_t for_reuse = std::max<int64_t>(4 * keys_per_row * bundles_.heads, kKeyTile);
+    const int64_t size = std::min({bundles_.slots, largest_block(args_), for_balance, for_reuse});
+    return round_up(std::max<int64_t>(1, size), kPanel);
   }
 
-  std::vector<Task> heaviest_first() const {
-    const int64_t blocks = ceil_div(teams_.slots, block_);
-    const auto slots_of = [&](int64_t block) {
-      return Range{block * block_, std::min((block + 1) * block_, teams_.slots)};
-    };
-    std::vector<int64_t> pairs(teams_.planes() * blocks);
-    for (int64_t n = 0; call_.threads > 1 && n < int64_t(pairs.size()); n += blocks) {
-      const std::vector<int64_t> above = pairs_above_each_row(teams_.plane(n / blocks));
-      for (int64_t block = 0; block < blocks; ++block) {
-        const Range rows = teams_.rows_of(slots_of(block));
-        pairs[n + block] = above[rows.last] - above[rows.first];
-      }
-    }
+  int64_t block_count() const { return ceil_div(bundles_.slots, block_size_); }
+  Range slots_of(int64_t block) const { return nth_piece(block, block_size_, bundles_.slots); }
+
+  // Returns every task, the heaviest first, so that the threads finish together.
+  std::vector<Task> list_tasks() const {
+    const int64_t blocks = block_count();
+    const std::vector<int64_t> pairs = count_pairs_of_blocks();
     std::vector<Task> tasks;
-    tasks.reserve(teams_.count * blocks);
+    tasks.reserve(bundles_.count * blocks);
     for (int64_t block = 0; block < blocks; ++block) {
-      for (int64_t team = 0; team < teams_.count; ++team) {
-        tasks.push_back({team, slots_of(block), pairs[teams_.plane_of(team) * blocks + block]});
+      for (int64_t bundle = 0; bundle < bundles_.count; ++bundle) {
+        const int64_t visible_pairs = pairs[bundles_.plane_index_of(bundle) * blocks + block];
+        tasks.push_back({.bundle = bundle, .slots = slots_of(block), .visible_pairs = visible_pairs});
       }
     }
-    std::stable_sort(tasks.begin(), tasks.end(), [](const Task& a, const Task& b) { return a.pairs > b.pairs; });
+    const auto is_heavier = [](const Task& task, const Task& other) {
+      return task.visible_pairs > other.visible_pairs;
+    };
+    std::stable_sort(tasks.begin(), tasks.end(), is_heavier);
     return tasks;
   }
 
-  std::vector<int64_t> pairs_above_each_row(const Plane& plane) const {
-    std::vector<int64_t> sums(call_.queries + 2);
-    for (int number = 0; number < plane.runs; ++number) {
-      for (int64_t key = 0; key < plane.keys; ++key) {
-        const Range run = plane.run(number, key).within({0, call_.queries});
-        if (!run.empty()) ++sums[run.first + 1], --sums[run.last + 1];
+  // Returns [planes][blocks]: the visible pairs in each block's rows. A lone thread needs no order, and gets zeros.
+  std::vector<int64_t> count_pairs_of_blocks() const {
+    const int64_t blocks = block_count();
+    std::vector<int64_t> pairs(bundles_.plane_count() * blocks);
+    if (args_.threads == 1) return pairs;
+    for (int64_t plane = 0; plane < bundles_.plane_count(); ++plane) {
+      const std::vector<int64_t> pairs_above = bundles_.plane(plane).pairs_above_each_row(args_.queries);
+      for (int64_t block = 0; block < blocks; ++block) {
+        const Range rows = bundles_.rows_of(slots_of(block));
+        pairs[plane * blocks + block] = pairs_above[rows.end] - pairs_above[rows.begin];
       }
     }
-    for (int pass = 0; pass < 2; ++pass) std::partial_sum(sums.begin(), sums.end(), sums.begin());
-    return sums;
+    return pairs;
   }
 
-  // Each task is one panel.
-  void run_in_shares(const std::vector<Task>& tasks) const {
-    const int64_t count = tasks.size(), tiles = ceil_div(call_.keys, kKeyTile);
-    const Panels panels(call_, count * shares_);
-    share_tasks(call_, count * shares_, [&] {
-      return [&, worker = Worker(call_)](int64_t number) mutable {
-        const int64_t share = number / count;
-        start(tasks[number % count], panels, number, worker);
-        attend(tasks[number % count], {share * tiles / shares_, (share + 1) * tiles / shares_}, &panels.list[number],
-               worker);
+  // ---- Computing ----
+
+  // Each task attends to all the keys, and writes its own results.
+  void compute_unsplit(const std::vector<Task>& tasks) const {
+    constexpr Range kAllTiles = {0, INT64_MAX};
+    parallel_for(args_, tasks.size(), [&] {
+      return [&, scratch = ThreadScratch(args_),
+              panels = QueryPanels(args_, block_size_ / kPanel)](int64_t index) mutable {
+        const Task& task = tasks[index];
+        start_panels(task, &panels[0], scratch);
+        attend_to_tiles(task, kAllTiles, &panels[0], scratch);
+        const int64_t batch = bundles_.batch_of(task.bundle);
+        for (int i = 0; i < task.panel_count(); ++i) panels[i].finish(args_, batch, scratch.for_panels);
       };
     });
-    const PanelScratch scratch(call_);
-    for (int64_t n = 0; n < count && !call_.interrupted(); ++n) {
-      for (int64_t share = 1; share < shares_; ++share) panels.list[n].absorb(call_, panels.list[share * count + n]);
-      panels.list[n].finish(call_, teams_.batch(tasks[n].team), scratch);
+  }
+
+  // Each task is one panel, and is done once for each split of the keys. The splits are then merged, in order.
+  void compute_in_splits(const std::vector<Task>& tasks) const {
+    const int64_t task_count = tasks.size();
+    const int64_t tile_count = ceil_div(args_.keys, kKeyTile);
+    const QueryPanels panels(args_, splits_ * task_count);  // [splits][tasks]
+    parallel_for(args_, splits_ * task_count, [&] {
+      return [&, scratch = ThreadScratch(args_)](int64_t index) mutable {
+        const Task& task = tasks[index % task_count];
+        const int64_t split = index / task_count;
+        const Range tiles = {split * tile_count / splits_, (split + 1) * tile_count / splits_};
+        start_panels(task, &panels[index], scratch);
+        attend_to_tiles(task, tiles, &panels[index], scratch);
+      };
+    });
+
+    const PanelScratch scratch(args_);
+    for (int64_t i = 0; i < task_count && !args_.interrupted(); ++i) {
+      for (int64_t split = 1; split < splits_; ++split) panels[i].merge(args_, panels[split * task_count + i]);
+      panels[i].finish(args_, bundles_.batch_of(tasks[i].bundle), scratch);
     }
   }
 
-  // Puts the task's slots in the panels from `first_panel` on.
-  void start(const Task& task, const Panels& panels, int64_t first_panel, Worker& worker) const {
-    const int64_t batch = teams_.batch(task.team);
-    for (int64_t n = first_panel, first = task.slots.first; first < task.slots.last; ++n, first += kPanel) {
-      QueryPanel& panel = panels.list[n];
-      panel.slots.number(task.slots.within({first, first + kPanel}), teams_.first_head(task.team), teams_.size);
-      panel.slots.describe(terms_, batch);
-      panel.start(call_, batch, panels.storage + n * QueryPanel::storage_size(call_), worker.scratch);
+  // Deals the task's slots out to `panels`, and loads their queries.
+  void start_panels(const Task& task, QueryPanel* panels, const ThreadScratch& scratch) const {
+    const int64_t batch = bundles_.batch_of(task.bundle);
+    for (int64_t i = 0; i < task.panel_count(); ++i) {
+      const int64_t first_slot = task.slots.begin + i * kPanel;
+      const Range slots = task.slots.intersect({first_slot, first_slot + kPanel});
+      panels[i].slots.assign(slots, bundles_.first_head_of(task.bundle), bundles_.heads);
+      panels[i].slots.prepare(terms_, batch);
+      panels[i].start(args_, batch, scratch.for_panels);
     }
   }
 
-  void attend(const Task& task, Range tiles, QueryPanel* panels, Worker& worker) const {
-    const int64_t batch = teams_.batch(task.team), first_head = teams_.first_head(task.team), count = task.panels();
-    const Plane plane = teams_.plane(teams_.plane_of(task.team));
-    const Range rows = teams_.rows_of(task.slots);
-    KeyTile& tile = worker.tile;
-    trees_[teams_.plane_of(task.team)].each_tile(rows, tiles, [&](int64_t number, const Reach& reach) {
-      const Range span = {number * kKeyTile, std::min((number + 1) * kKeyTile, call_.keys)};
-      if (call_.interrupted()) return;
-      tile.keys.count = 0;
-      tile.keys.runs = int(plane.runs);
-      // Keys that share a cell stay together, or the order of a sum would depend on the task's rows.
-      for (int64_t first = span.first; first < span.last; first += kPack) {
-        const int64_t last = std::min(first + kPack, span.last);
-        if (!plane.is_seen(first, rows) && !plane.is_seen(last - 1, rows)) continue;
-        for (int64_t key = first; key < last; ++key) plane.append_to(tile.keys, key);
-      }
-      tile.keys.describe(terms_);
-      bool loaded = false;
-      for (QueryPanel* panel = panels; panel < panels + count; ++panel) {
-        const Range panel_rows = {panel->slots.row[0], panel->slots.row[panel->slots.count - 1] + 1};
-        if (reach.within(panel_rows).empty()) continue;
-        const auto [live, whole] = keys_seen(tile.keys, panel_rows);
-        QueryPanel::PanelGrid grid(panel->slots, tile.keys, live);
-        if (terms_ && terms_->blocks) grid.trim_to_kept_blocks(*terms_);
-        if (grid.lines().empty()) continue;
-        if (!std::exchange(loaded, true)) tile.load_rows(call_, batch, first_head / call_.group());
-        panel->attend(call_, terms_, tile, grid, whole, worker.scratch);
-      }
+  // Takes the task's panels through those of `tiles` that its rows may see.
+  void attend_to_tiles(const Task& task, Range tiles, QueryPanel* panels, ThreadScratch& scratch) const {
+    const int64_t plane_index = bundles_.plane_index_of(task.bundle);
+    const MaskPlane plane = bundles_.plane(plane_index);
+    const Range rows = bundles_.rows_of(task.slots);
+    trees_[plane_index].for_each_live_tile(rows, tiles, [&](int64_t tile, const RowBounds& bounds) {
+      if (args_.interrupted()) return;
+      list_seen_keys(plane, nth_piece(tile, kKeyTile, args_.keys), rows, scratch.tile.keys);
+      attend_to_tile(task, bounds, panels, scratch);
     });
   }
 
-  // The span of a tile's keys that any of the rows sees, and whether all the rows see all of that span.
-  static std::pair<Range, bool> keys_seen(const Keys<kKeyTile>& keys, Range rows) {
-    const int32_t top = int32_t(rows.first), bottom = int32_t(rows.last);
-    Ints position = each_lane<Ints>([](int lane) { return lane; }), first = splat(kKeyTile), last{}, wholly_seen{};
-    for (int n = 0; n < keys.count; n += kLanes, position += kLanes) {
-      Ints seen{}, whole{};
-      for (int run = 0; run < keys.runs; ++run) {
-        const Ints start = load(keys.starts[run] + n), end = load(keys.ends[run] + n);
-        seen |= (start < bottom) & (end > top);
-        whole |= (start <= top) & (end >= bottom);
-      }
-      first = select(seen & (position < first), position, first);
-      last = select(seen, position + 1, last);
-      wholly_seen -= whole;
+  // Fills `seen` with those of `keys` that any of the rows sees.
+  void list_seen_keys(const MaskPlane plane, Range keys, Range rows, KeyList<kKeyTile>& seen) const {
+    seen.count = 0;
+    // Keys that share a pack stay together, or the order of a sum would depend on the task's rows.
+    for (int64_t first = keys.begin; first < keys.end; first += kPack) {
+      const int64_t last = std::min(first + kPack, keys.end) - 1;
+      if (!plane.is_seen(first, rows) && !plane.is_seen(last, rows)) continue;
+      for (int64_t key = first; key <= last; ++key) seen.append(key, plane);
     }
-    Range live = {kKeyTile, 0};
-    int whole_count = 0;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      live = {std::min<int64_t>(live.first, first[lane]), std::max<int64_t>(live.last, last[lane])};
-      whole_count += wholly_seen[lane];
-    }
-    return {live, whole_count == live.size()};
+    seen.prepare(terms_);
   }
 
-  const Call& call_;
-  const Terms* terms_;
-  const Teams teams_;
-  const int64_t shares_, block_;
-  std::vector<ReachTree> trees_;
+  // Takes the task's panels through the keys that scratch.tile lists, which no row outside `bounds` sees.
+  void attend_to_tile(const Task& task, const RowBounds& bounds, QueryPanel* panels, ThreadScratch& scratch) const {
+    KeyTile& tile = scratch.tile;
+    bool is_loaded = false;  // The block mask may yet hide the whole tile.
+    const int64_t panel_count = task.panel_count();
+    for (int64_t i = 0; i < panel_count; ++i) {
+      QueryPanel& panel = panels[i];
+      const Range rows = panel.slots.mask_rows();
+      if (bounds.trim(rows).empty()) continue;
+
+      const LiveKeys live = tile.keys.runs.live_keys(tile.keys.count, rows);
+      ForwardGrid grid(panel.slots, tile.keys, live.keys);
+      if (terms_ && terms_->block_mask) grid.trim_to_block_mask(*terms_);
+      if (grid.lines().empty()) continue;
+
+      if (!is_loaded) tile.load_rows(args_, bundles_.batch_of(task.bundle), bundles_.kv_head_of(task.bundle));
+      is_loaded = true;
+      panel.attend(args_, terms_, tile, grid, live.fully_visible, scratch.for_panels);
+    }
+  }
+
+  const PassArgs& args_;
+  const ScoreTerms* terms_;
+  const HeadBundles bundles_;
+  const int64_t splits_;
+  const int64_t block_size_;
+  std::vector<RowBoundsTree> trees_;  // One for each plane of the mask.
 };
 
 }  // namespace flashmask

@@ -1,8 +1,18 @@
-// The forward pass of one panel of queries over one tile of keys: a step of the online softmax.
+// The forward pass's arithmetic: one step of the online softmax, for one panel of slots and one tile of keys.
+//
+//   S       = scale * K Q^T                      [keys][slots], then the score terms and the mask
+//   new_max = max(row_max, max of S)             [slots]
+//   P       = exp(S - new_max)                   [keys][slots]
+//   rescale = exp(row_max - new_max)             [slots]
+//   row_sum = rescale * row_sum + sum of P       [slots]
+//   O^T     = rescale * O^T + V^T P              [value_dim][slots]
+//
+// After the last tile, out = O / row_sum and lse = row_max + log(row_sum).
 #pragma once
 
 #include "matrix.h"
 #include "operands.h"
+#include "rows.h"
 #include "scores.h"
 
 namespace flashmask {
@@ -10,150 +20,205 @@ namespace flashmask {
 constexpr int kKeyTile = 192;
 
 // Up to kKeyTile keys and values of one head, as operands.
-class KeyTile {
- public:
-  Keys<kKeyTile> keys;
-  const int key_stride, value_stride;
-  const Buffer key_rows, value_rows;
+struct KeyTile {
+  KeyList<kKeyTile> keys;
+  const int key_stride;
+  const int value_stride;
+  const Buffer key_rows;    // K, [keys][dim], packed along each row.
+  const Buffer value_rows;  // V, [keys][value_dim], packed down the rows.
 
-  explicit KeyTile(const Call& call)
-      : key_stride(padded_stride(call.dim)),
-        value_stride(padded_stride(call.value_dim)),
-        key_rows(std::min<int64_t>(kKeyTile, call.keys) * key_stride),
-        value_rows(std::min<int64_t>(kKeyTile, call.keys) * value_stride) {}
+  explicit KeyTile(const PassArgs& args)
+      : key_stride(padded_stride(args.dim)),
+        value_stride(padded_stride(args.value_dim)),
+        key_rows(std::min<int64_t>(kKeyTile, args.keys) * key_stride),
+        value_rows(std::min<int64_t>(kKeyTile, args.keys) * value_stride) {}
 
-  void load_rows(const Call& call, int64_t batch, int64_t kv_head) {
-    for (int n = 0; n < keys.count; ++n) {
-      const int ahead = keys.index[std::min(n + kRowsAhead, keys.count - 1)];
-      prefetch_row(call.key, batch, ahead, kv_head, call.dim);
-      prefetch_row(call.value, batch, ahead, kv_head, call.value_dim);
-      load_key(call, batch, keys.index[n], kv_head, key_rows + n * key_stride, value_rows + n * value_stride,
-               [](float* key) { key[0] = kNotANumber; });
-      pack_along(key_rows + n * key_stride, call.dim, key_rows + n * key_stride);
+  // Loads the keys that `keys` lists, and their values.
+  void load_rows(const PassArgs& args, int64_t batch, int64_t kv_head) {
+    for (int j = 0; j < keys.count; ++j) {
+      const int ahead = keys.token[std::min(j + kPrefetchDistance, keys.count - 1)];
+      prefetch_row(args.key, batch, ahead, kv_head, args.dim);
+      prefetch_row(args.value, batch, ahead, kv_head, args.value_dim);
+
+      float* const key = key_rows + j * key_stride;
+      float* const value = value_rows + j * value_stride;
+      const bool is_finite = load_key_and_value(args, batch, keys.token[j], kv_head, key, value);
+      if (!is_finite) key[0] = kNotANumber;  // Its scores are NaN, until a mask replaces them.
+      pack_along(key, args.dim, key);
     }
-    pack_down(value_rows, value_stride, {0, keys.count}, vectors_for(call.value_dim), value_rows, value_stride);
-  }
-
-  // A weight of 0 doesn't hide an inf or a NaN. So such a key and value become zeros, and poison(key) makes sure
-  // that the rows which do see them get a score of NaN.
-  template <class Poison>
-  FLASHMASK_INLINE static void load_key(const Call& call, int64_t batch, int64_t index, int64_t kv_head, float* key,
-                                        float* value, Poison poison) {
-    const bool key_is_finite = load_row(call.key, batch, index, kv_head, call.dim, key);
-    if (load_row(call.value, batch, index, kv_head, call.value_dim, value) && key_is_finite) return;
-    clear(key, call.dim);
-    clear(value, call.value_dim);
-    poison(key);
+    pack_down(value_rows, value_stride, {0, keys.count}, vectors_for(args.value_dim), value_rows, value_stride);
   }
 };
 
-// A thread's scratch for QueryPanel.
+// The scratch that all of one thread's QueryPanels share.
 struct PanelScratch {
   const int row_stride;
-  const Buffer rows, scores;
+  const Buffer rows;    // [kLanes][dim or value_dim]: rows on their way into or out of a panel.
+  const Buffer scores;  // [kKeyTile][kPanel]: S, and then P.
 
-  explicit PanelScratch(const Call& call)
-      : row_stride(padded_stride(std::max(call.dim, call.value_dim))),
+  explicit PanelScratch(const PassArgs& args)
+      : row_stride(padded_stride(std::max(args.dim, args.value_dim))),
         rows(kLanes * row_stride),
         scores(kKeyTile * kPanel) {}
+
+  float* row(int i) const { return rows + i * row_stride; }
 };
 
+using ForwardGrid = ScoreGrid<InLanes::kSlots, SlotList<kPanel>, KeyList<kKeyTile>>;
+
 // Up to kPanel slots, each in a lane, with their queries and their running softmax.
+// Fill in `slots`, then call start(), attend() for each tile, and finish().
 class QueryPanel {
  public:
-  using PanelGrid = Grid<true, Slots<kPanel>, Keys<kKeyTile>>;
-  Slots<kPanel> slots;
+  SlotList<kPanel> slots;
 
-  static int64_t storage_size(const Call& call) { return panel_size(cells_for(call.dim)) + panel_size(call.value_dim); }
-
-  void start(const Call& call, int64_t batch, float* storage, const PanelScratch& scratch) {
-    const float query_scale = call.query_scale();
-    queries_ = storage;
-    out_ = storage + panel_size(cells_for(call.dim));
-    for (int first = 0; first < slots.count; first += kLanes) {
-      for (int n = first; n < first + kLanes; ++n) {
-        const int ahead = std::min(n + kRowsAhead, slots.count - 1);
-        prefetch_row(call.query, batch, slots.row[ahead], slots.head[ahead], call.dim);
-        load_row(call.query, batch, slots.row[n], slots.head[n], call.dim,
-                 scratch.rows + (n - first) * scratch.row_stride, query_scale);
-      }
-      pack_into_panel(scratch.rows, scratch.row_stride, call.dim, queries_ + first);
-    }
-    clear(out_, panel_size(call.value_dim));
-    std::fill_n(highest_, kPanel, kLowest);
-    std::fill_n(total_, kPanel, 0.f);
+  // The floats that a panel needs for Q^T and O^T.
+  static int64_t storage_size(const PassArgs& args) {
+    return panel_size(packs_for(args.dim)) + panel_size(args.value_dim);
   }
 
-  // `whole` says that the keys' runs hide nothing in this grid.
-  void attend(const Call& call, const Terms* terms, const KeyTile& tile, const PanelGrid& grid, bool whole,
-              const PanelScratch& scratch) {
-    const int first = int(grid.lines().first), count = grid.lines().size();
+  // Gives the panel its storage, which must outlive it.
+  void use_storage(const PassArgs& args, float* storage) {
+    queries_ = storage;
+    out_ = storage + panel_size(packs_for(args.dim));
+  }
+
+  // Loads the slots' queries, and begins a softmax over no keys.
+  void start(const PassArgs& args, int64_t batch, const PanelScratch& scratch) {
+    const float query_scale = args.query_scale();
+    for (int lane = 0; lane < slots.count; lane += kLanes) {
+      for (int i = lane; i < lane + kLanes; ++i) {
+        const int ahead = slots.ahead_of(i);
+        prefetch_row(args.query, batch, slots.row[ahead], slots.head[ahead], args.dim);
+        load_row(args.query, batch, slots.row[i], slots.head[i], args.dim, scratch.row(i - lane), query_scale);
+      }
+      rows_to_panel(scratch.rows, scratch.row_stride, args.dim, queries_ + lane);
+    }
+    fill_zeros(out_, panel_size(args.value_dim));
+    std::fill_n(row_max_, kPanel, kLowest);
+    std::fill_n(row_sum_, kPanel, 0.f);
+  }
+
+  // Takes the grid's keys into the softmax. `fully_visible` says that their runs hide nothing in it.
+  void attend(const PassArgs& args, const ScoreTerms* terms, const KeyTile& tile, const ForwardGrid& grid,
+              bool fully_visible, const PanelScratch& scratch) {
+    const Range keys = grid.lines();
+
+    // S[keys][slots] = scale * K[keys][dim] @ Q^T[dim][slots]
     float* const scores = scratch.scores;
-    multiply<Layout::kByRows>({tile.key_rows + first * tile.key_stride, tile.key_stride, queries_, scores, kPanel,
-                               cells_for(call.dim), call.qk_scale()},
-                              count, grid.vectors());
-    if (terms) grid.add_terms(*terms, scores);
-    if (!whole) grid.hide_masked(scores);
-    float fade[kPanel];
-    for (int lane = 0; lane < slots.count; lane += kLanes) store(fade + lane, to_weights(scores, count, lane));
-    // Dropout's boost comes after the product, so that packing leaves a row's largest weight exact.
-    if (terms && terms->dropout) grid.drop(*terms, scores, 1);
-    const float boost = terms ? terms->dropout_boost() : 1;
-    pack_down(scores, kPanel, grid.lines(), grid.vectors(), scores, kPanel);
-    const Range cells = cells_for(grid.lines());
-    multiply<Layout::kByColumns>({tile.value_rows + cells.first * tile.value_stride, tile.value_stride, scores, out_,
-                                  kPanel, cells.size(), boost, true, fade},
-                                 int(call.value_dim), grid.vectors());
+    const Product keys_by_queries = {
+        .left = tile.key_rows + keys.begin * tile.key_stride,
+        .left_stride = tile.key_stride,
+        .right = queries_,
+        .result = scores,
+        .result_stride = kPanel,
+        .depth = packs_for(args.dim),
+        .scale = args.qk_scale(),
+    };
+    multiply<Left::kAsIs>(keys_by_queries, keys.size(), grid.vectors());
+    if (terms) grid.apply_terms(*terms, scores);
+    if (!fully_visible) grid.apply_mask(scores);
+
+    // P[keys][slots] = exp(S - new_max), in place.
+    float rescale[kPanel];
+    for (int lane = 0; lane < slots.count; lane += kLanes)
+      store(rescale + lane, softmax_step(scores, keys.size(), lane));
+    float* const weights = scores;
+    // Dropout's scale comes after the product, so that packing leaves a row's largest weight exact.
+    if (terms && terms->dropout) grid.apply_dropout(*terms, weights, 1);
+
+    // O^T[value_dim][slots] = rescale * O^T + V^T[value_dim][keys] @ P[keys][slots]
+    pack_down(weights, kPanel, keys, grid.vectors(), weights, kPanel);
+    const Range packed_keys = packed_lines(keys);
+    const Product values_by_weights = {
+        .left = tile.value_rows + packed_keys.begin * tile.value_stride,
+        .left_stride = tile.value_stride,
+        .right = weights,
+        .result = out_,
+        .result_stride = kPanel,
+        .depth = packed_keys.size(),
+        .scale = terms ? terms->dropout_scale() : 1,
+        .accumulate = true,
+        .rescale = rescale,
+    };
+    multiply<Left::kTransposed>(values_by_weights, int(args.value_dim), grid.vectors());
   }
 
   // Takes in the same slots' softmax over other keys.
-  void absorb(const Call& call, const QueryPanel& other) {
+  void merge(const PassArgs& args, const QueryPanel& other) {
     for (int lane = 0; lane < slots.count; lane += kLanes) {
-      const Floats own = load(highest_ + lane), others = load(other.highest_ + lane), highest = larger(own, others);
-      const Floats fade = exponential(own - highest), other_fade = exponential(others - highest);
-      store(highest_ + lane, highest);
-      store(total_ + lane, load(total_ + lane) * fade + load(other.total_ + lane) * other_fade);
-      for (int64_t at = lane; at < call.value_dim * kPanel; at += kPanel) {
-        store(out_ + at, load(out_ + at) * fade + load(other.out_ + at) * other_fade);
+      const Floats own_max = load(row_max_ + lane);
+      const Floats other_max = load(other.row_max_ + lane);
+      const Floats new_max = maximum(own_max, other_max);
+      const Floats own_rescale = exponential(own_max - new_max);
+      const Floats other_rescale = exponential(other_max - new_max);
+      store(row_max_ + lane, new_max);
+      store(row_sum_ + lane, load(row_sum_ + lane) * own_rescale + load(other.row_sum_ + lane) * other_rescale);
+      for (int64_t at = lane; at < args.value_dim * kPanel; at += kPanel) {
+        store(out_ + at, load(out_ + at) * own_rescale + load(other.out_ + at) * other_rescale);
       }
     }
   }
 
-  void finish(const Call& call, int64_t batch, const PanelScratch& scratch) const {
-    const Result out(call.out, call.batch, call.value_dim);
-    for (int n = 0; n < slots.count; ++n) {
-      if (n % kLanes == 0) panel_to_rows(out_ + n, call.value_dim, scratch.rows, scratch.row_stride);
-      out.put(batch, slots.row[n], slots.head[n], scratch.rows + n % kLanes * scratch.row_stride,
-              total_[n] == 0 ? 0 : 1 / total_[n]);
-      call.lse[call.lse_index(batch, slots.row[n], slots.head[n])] = highest_[n] + std::log(total_[n]);
+  // Writes each slot's output and LSE. One that saw nothing gets 0 and -inf.
+  void finish(const PassArgs& args, int64_t batch, const PanelScratch& scratch) const {
+    const ResultWriter out(args.out, args.batch, args.value_dim);
+    for (int i = 0; i < slots.count; ++i) {
+      if (i % kLanes == 0) panel_to_rows(out_ + i, args.value_dim, scratch.rows, scratch.row_stride);
+      const float normalizer = row_sum_[i] == 0 ? 0 : 1 / row_sum_[i];
+      out.write(batch, slots.row[i], slots.head[i], scratch.row(i % kLanes), normalizer);
+      args.lse[args.lse_index(batch, slots.row[i], slots.head[i])] = row_max_[i] + std::log(row_sum_[i]);
     }
   }
 
  private:
-  // Turns one vector's width of scores into weights, and returns the factor by which earlier weights fade.
-  FLASHMASK_INLINE Floats to_weights(float* scores, int count, int lane) {
-    float* const end = scores + count * kPanel;
-    const Floats before = load(highest_ + lane);
-    Floats highest = before, second = before, sum{};
-    float* line = scores;
-    for (; line + kPanel < end; line += 2 * kPanel) {  // Two chains, to hide the latency of each maximum.
-      highest = larger(load(line + lane), highest);
-      second = larger(load(line + kPanel + lane), second);
+  // For the vector of slots that begins at `lane`, turns scores[key_count][kPanel] into weights, and updates row_max
+  // and row_sum. Returns the factor by which the earlier tiles' output must be rescaled.
+  FLASHMASK_INLINE Floats softmax_step(float* scores, int key_count, int lane) {
+    float* const end = scores + key_count * kPanel;
+    const Floats old_max = load(row_max_ + lane);
+
+    // Two running maxima hide each other's latency. The last line is taken again, in case the count is odd.
+    Floats even_max = old_max;
+    Floats odd_max = old_max;
+    for (const float* line = scores; line + kPanel < end; line += 2 * kPanel) {
+      even_max = maximum(load(line + lane), even_max);
+      odd_max = maximum(load(line + kPanel + lane), odd_max);
     }
-    highest = larger(load(end - kPanel + lane), larger(highest, second));
-    for (line = scores; line < end; line += kPanel) {
-      const Floats weight = exponential(load(line + lane) - highest);
+    const Floats new_max = maximum(load(end - kPanel + lane), maximum(even_max, odd_max));
+
+    Floats tile_sum{};
+    for (float* line = scores; line < end; line += kPanel) {
+      const Floats weight = exponential(load(line + lane) - new_max);
       store(line + lane, weight);
-      sum += weight;
+      tile_sum += weight;
     }
-    const Floats fade = exponential(before - highest);
-    store(highest_ + lane, highest);
-    store(total_ + lane, load(total_ + lane) * fade + sum);
-    return fade;
+
+    const Floats rescale = exponential(old_max - new_max);
+    store(row_max_ + lane, new_max);
+    store(row_sum_ + lane, load(row_sum_ + lane) * rescale + tile_sum);
+    return rescale;
   }
 
-  float *queries_, *out_;  // [dim][kPanel], and [value dim][kPanel], not yet divided by the total.
-  float highest_[kPanel], total_[kPanel];
+  float* queries_;  // Q^T, [dim][kPanel], packed.
+  float* out_;      // O^T, [value_dim][kPanel], not yet divided by row_sum.
+  float row_max_[kPanel];
+  float row_sum_[kPanel];
+};
+
+// Some QueryPanels, with their storage.
+class QueryPanels {
+ public:
+  QueryPanels(const PassArgs& args, int64_t count)
+      : panels_(new QueryPanel[count]), storage_(count * QueryPanel::storage_size(args)) {
+    for (int64_t i = 0; i < count; ++i) panels_[i].use_storage(args, storage_ + i * QueryPanel::storage_size(args));
+  }
+
+  QueryPanel& operator[](int64_t i) const { return panels_[i]; }
+
+ private:
+  std::unique_ptr<QueryPanel[]> panels_;
+  Buffer storage_;
 };
 
 }  // namespace flashmask

@@ -1,155 +1,135 @@
-// Moving one token's head between the caller's memory and float32 scratch, and the scratch itself.
+// Moving rows between the caller's tensors and float32 scratch. Here a row is the `dim` numbers of one token's head.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <memory>
 
-#include "call.h"
-#include "functions.h"
+#include "args.h"
+#include "buffer.h"
+#include "vector.h"
 
 namespace flashmask {
 
-constexpr int kCacheLine = 64;
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-constexpr int vectors_for(int64_t count) { return int(ceil_div(count, kLanes)); }
-// An odd number of cache lines, so that a column of such rows spreads over all the cache's sets.
-constexpr int padded_stride(int64_t count) { return int((ceil_div(count, 16) | 1) * 16); }
-
-struct Range {
-  int64_t first = 0, last = 0;
-
-  bool empty() const { return first >= last; }
-  int size() const { return int(last - first); }
-  bool operator==(const Range& other) const { return first == other.first && last == other.last; }
-  Range within(Range other) const { return {std::max(first, other.first), std::min(last, other.last)}; }
-  Range hull(Range other) const {
-    if (empty() || other.empty()) return empty() ? other : *this;
-    return {std::min(first, other.first), std::max(last, other.last)};
-  }
-};
-
-// First touches of a large result cost as much as computing it, unless they come in huge pages.
-inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
-#if defined(MADV_HUGEPAGE)
-  constexpr int64_t kHugePage = 2 << 20;
-  const int64_t address = reinterpret_cast<intptr_t>(data), skipped = round_up(address, kHugePage) - address;
-  const int64_t whole_pages = (bytes - skipped) / kHugePage;
-  if (whole_pages > 0) madvise(static_cast<char*>(data) + skipped, whole_pages * kHugePage, MADV_HUGEPAGE);
-#endif
-}
-
-// Aligned and not initialised. It aligns itself because glibc's aligned allocation is several times as slow.
-class Buffer {
-  std::unique_ptr<float[]> memory_;
-  float* data_;
-
- public:
-  explicit Buffer(int64_t count)
-      : memory_(new float[count + kCacheLine / sizeof(float)]),
-        data_(memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kCacheLine / sizeof(float)) {}
-  operator float*() const { return data_; }
-};
-
-// Calls visit(size of an element, load, store) with the dtype's conversions.
+// Calls visit(element size, read, write), where read(address) and write(address, floats) move one vector of `dtype`.
+// The loop inside `visit` is thus compiled once for each dtype, with no branch in it.
 template <class Visit>
 FLASHMASK_INLINE auto with_dtype(Dtype dtype, Visit visit) {
   if (dtype == Dtype::kBFloat16) {
-    return visit(
-        2, [](const char* at) { return load_bfloat16(at); }, [](char* at, Floats x) { store_bfloat16(at, x); });
+    const auto read = [](const char* from) { return load_bfloat16(from); };
+    const auto write = [](char* to, Floats values) { store_bfloat16(to, values); };
+    return visit(2, read, write);
   }
   if (dtype == Dtype::kFloat16) {
-    return visit(2, [](const char* at) { return load_float16(at); }, [](char* at, Floats x) { store_float16(at, x); });
+    const auto read = [](const char* from) { return load_float16(from); };
+    const auto write = [](char* to, Floats values) { store_float16(to, values); };
+    return visit(2, read, write);
   }
-  return visit(4, [](const char* at) { return load_as<Floats>(at); }, [](char* at, Floats x) { store(at, x); });
+  const auto read = [](const char* from) { return load_as<Floats>(from); };
+  const auto write = [](char* to, Floats values) { store(to, values); };
+  return visit(4, read, write);
 }
 
-// Up to a vector's worth of numbers that lie `stride` bytes apart, side by side and followed by zeros.
-__attribute__((noinline)) inline Floats gather(const char* from, int64_t stride, int count, int size) {
+// Returns the bytes of up to kLanes elements that lie `byte_stride` apart, side by side and followed by zeros.
+__attribute__((noinline)) inline Floats gather_bytes(const char* from, int64_t byte_stride, int count,
+                                                     int element_size) {
   char gathered[sizeof(Floats)] = {};
-  for (int n = 0; n < std::min(kLanes, count); ++n) std::memcpy(gathered + n * size, from + n * stride, size);
+  for (int i = 0; i < std::min(kLanes, count); ++i) {
+    std::memcpy(gathered + i * element_size, from + i * byte_stride, element_size);
+  }
   return load_as<Floats>(gathered);
 }
 
-// Fills whole vectors, with zeros past `count`. Returns whether every number is finite.
-FLASHMASK_INLINE bool load_row(const Tensor& tensor, int64_t batch, int64_t token, int64_t head, int count, float* to,
+// Converts a row to float32 and multiplies it by `scale`. It fills whole vectors, with zeros past `dim`.
+// Returns whether every number of the row is finite.
+FLASHMASK_INLINE bool load_row(const TensorView& tensor, int64_t batch, int64_t token, int64_t head, int dim, float* to,
                                float scale = 1) {
   const char* const from = tensor.row(batch, token, head);
-  return with_dtype(tensor.dtype, [&](int size, auto read, auto) __attribute__((always_inline)) {
-    Ints strange{};
-    const auto put = [&](int at, Floats x) {
-      store(to + at, x * scale);
-      strange |= Ints(x * 0);
+  return with_dtype(tensor.dtype, [&](int element_size, auto read, auto) __attribute__((always_inline)) {
+    Ints times_zero{};  // A finite number times 0 has no bit set but perhaps its sign. Any other gives NaN.
+    const auto put = [&](int at, Floats values) {
+      store(to + at, values * scale);
+      times_zero |= Ints(values * 0);
     };
-    const int adjacent = tensor.dim_stride == 1 ? count : 0;
+    const int contiguous = tensor.dim_stride == 1 ? dim : 0;
     int at = 0;
-    for (; at + kLanes <= adjacent; at += kLanes) put(at, read(from + at * size));
-    for (; at < count; at += kLanes) {
-      const Floats bits = gather(from + at * tensor.dim_stride * size, tensor.dim_stride * size, count - at, size);
-      put(at, read(reinterpret_cast<const char*>(&bits)));
+    for (; at + kLanes <= contiguous; at += kLanes) put(at, read(from + at * element_size));
+    // What remains is a last, partial vector, or all of a strided row.
+    for (; at < dim; at += kLanes) {
+      const int64_t byte_stride = tensor.dim_stride * element_size;
+      const Floats bytes = gather_bytes(from + at * byte_stride, byte_stride, dim - at, element_size);
+      put(at, read(reinterpret_cast<const char*>(&bytes)));
     }
-    return !any(strange & INT32_MAX);
+    return !any(times_zero & INT32_MAX);
   });
 }
 
-// Reads whole vectors of `from`, and writes exactly `count` numbers.
-inline void store_row(const float* from, int count, char* to, Dtype dtype, float scale = 1) {
-  with_dtype(dtype, [&](int size, auto, auto write) {
+// Loads one key and its value, and returns whether both are finite.
+//
+// A weight of 0 doesn't hide an inf or a NaN, since 0 * NaN is NaN. So if either has one, both are loaded as zeros.
+// The caller must then give the key a score of NaN, which reaches just the rows that see it.
+FLASHMASK_INLINE bool load_key_and_value(const PassArgs& args, int64_t batch, int64_t token, int64_t kv_head,
+                                         float* key, float* value) {
+  const bool key_is_finite = load_row(args.key, batch, token, kv_head, args.dim, key);
+  const bool value_is_finite = load_row(args.value, batch, token, kv_head, args.value_dim, value);
+  if (key_is_finite && value_is_finite) return true;
+  fill_zeros(key, args.dim);
+  fill_zeros(value, args.value_dim);
+  return false;
+}
+
+// Writes exactly `dim` numbers, scale * from, as `dtype`. It reads whole vectors of `from`.
+inline void store_row(const float* from, int dim, char* to, Dtype dtype, float scale = 1) {
+  with_dtype(dtype, [&](int element_size, auto, auto write) {
     int at = 0;
-    for (; at + kLanes <= count; at += kLanes) write(to + at * size, load(from + at) * scale);
-    if (at < count) {
-      alignas(kCacheLine) char tail[sizeof(Floats)];
-      write(tail, load(from + at) * scale);
-      std::memcpy(to + at * size, tail, (count - at) * size);
+    for (; at + kLanes <= dim; at += kLanes) write(to + at * element_size, load(from + at) * scale);
+    if (at < dim) {
+      alignas(kCacheLine) char last_vector[sizeof(Floats)];
+      write(last_vector, load(from + at) * scale);
+      std::memcpy(to + at * element_size, last_vector, (dim - at) * element_size);
     }
   });
 }
 
-// Writes one of a pass's contiguous results.
-class Result {
+// to += scale * from, for exactly `dim` floats.
+inline void add_row(const float* from, int dim, float* to, float scale) {
+  int at = 0;
+  for (; at + kLanes <= dim; at += kLanes) store(to + at, load(to + at) + load(from + at) * scale);
+  for (; at < dim; ++at) to[at] += from[at] * scale;
+}
+
+// How many rows before its use a row is prefetched.
+constexpr int kPrefetchDistance = 8;
+
+// Starts to bring a row into the second-level cache. One head's rows lie a page or more apart, where the hardware's
+// own prefetcher doesn't follow.
+FLASHMASK_INLINE void prefetch_row(const TensorView& tensor, int64_t batch, int64_t token, int64_t head, int64_t dim) {
+  const char* const row = tensor.row(batch, token, head);
+  for (int64_t at = 0; at < dim * tensor.element_size(); at += kCacheLine) __builtin_prefetch(row + at, 0, 2);
+}
+
+// Writes the rows of one of a pass's contiguous results. A large result bypasses the caches, which it would only flush.
+class ResultWriter {
  public:
-  Result(const Tensor& tensor, int64_t batch, int64_t dim) : tensor_(tensor), dim_(int(dim)) {
-    const int64_t bytes = batch * tensor.batch_stride * tensor.element_size();
-    const bool whole_lines = (reinterpret_cast<intptr_t>(tensor.data) | dim * tensor.element_size()) % kCacheLine == 0;
-    streamed_ = whole_lines && bytes >= kLargerThanCaches;
+  ResultWriter(const TensorView& tensor, int64_t batch, int64_t dim) : tensor_(tensor), dim_(int(dim)) {
+    const bool is_aligned = reinterpret_cast<uintptr_t>(tensor.data) % kCacheLine == 0;
+    const bool rows_fill_cache_lines = dim * tensor.element_size() % kCacheLine == 0;
+    bypass_caches_ = is_aligned && rows_fill_cache_lines && tensor.bytes(batch) >= kLargerThanCaches;
   }
 
-  void put(int64_t batch, int64_t token, int64_t head, const float* row, float scale = 1) const {
+  // Writes scale * row.
+  void write(int64_t batch, int64_t token, int64_t head, const float* row, float scale) const {
     char* const to = tensor_.row(batch, token, head);
-    if (!streamed_) return store_row(row, dim_, to, tensor_.dtype, scale);
-    alignas(kCacheLine) char converted[kLargestDim * sizeof(float)];
+    if (!bypass_caches_) return store_row(row, dim_, to, tensor_.dtype, scale);
+    alignas(kCacheLine) char converted[kMaxDim * sizeof(float)];
     store_row(row, dim_, converted, tensor_.dtype, scale);
-    stream_lines(to, converted, dim_ * tensor_.element_size());
+    copy_past_caches(to, converted, dim_ * tensor_.element_size());
   }
 
  private:
-  static constexpr int64_t kLargerThanCaches = 4 << 20, kLargestDim = 1024;
-  const Tensor& tensor_;
+  static constexpr int64_t kLargerThanCaches = 4 << 20;
+  static constexpr int64_t kMaxDim = 1024;
+  const TensorView& tensor_;
   const int dim_;
-  bool streamed_;
+  bool bypass_caches_;
 };
-
-inline void add_row(const float* from, int count, float* to, float scale) {
-  int at = 0;
-  for (; at + kLanes <= count; at += kLanes) store(to + at, load(to + at) + load(from + at) * scale);
-  for (; at < count; ++at) to[at] += from[at] * scale;
-}
-
-inline void clear(float* data, int64_t count) { std::memset(data, 0, count * sizeof(float)); }
-
-// A head's rows lie a page or more apart, where the hardware's own prefetcher doesn't follow.
-FLASHMASK_INLINE void prefetch_row(const Tensor& tensor, int64_t batch, int64_t token, int64_t head, int64_t count) {
-  const char* const row = tensor.row(batch, token, head);
-  for (int64_t at = 0; at < count * tensor.element_size(); at += kCacheLine) __builtin_prefetch(row + at, 0, 2);
-}
-constexpr int kRowsAhead = 8;
-
-// The most slots or keys in a task. Its panels stream from the last cache level, and take a few megabytes.
-inline int64_t largest_block(const Call& call) {
-  return 1536 * 256 / std::max<int64_t>(256, call.dim + call.value_dim);
-}
 
 }  // namespace flashmask

@@ -1,183 +1,106 @@
-// The mask, the score terms and dropout, applied to a grid of scores. Forward grids have a line for each key and
-// queries in their lanes; backward grids are the other way round. Neither needs a sum across lanes.
+// The mask, the score terms and dropout, applied to a grid of scores.
 #pragma once
 
-#include "call.h"
+#include "args.h"
 #include "functions.h"
-#include "rows.h"
+#include "tokens.h"
 
 namespace flashmask {
 
-constexpr int kMostRuns = 3;
-constexpr int kMaskBlock = 128;
+// Which side of a grid lies in the lanes. The other side has a line for each of its tokens.
+enum class InLanes { kSlots, kKeys };  // Forward, and backward.
 
-// A slot is one query row of one head. The heads that share keys and a mask are worked on together.
-template <int kCapacity>
-struct Slots {
-  int count;
-  int32_t row[kCapacity], head[kCapacity];
-  int32_t rank[kCapacity];  // What the keys' runs are compared with. It ascends. Under a FlashMask it is the row.
-  int32_t diagonal[kCapacity], origin[kCapacity];
-  float slope[kCapacity];
-  uint32_t code[kCapacity];
-  int64_t bias_offset[kCapacity], blocks_offset[kCapacity];
-
-  // Slots [span.first, span.last) of `group` heads from `first_head`, counted row by row.
-  void number(Range span, int64_t first_head, int64_t group) {
-    count = span.size();
-    for (int64_t n = 0, at = span.first / group, member = span.first % group; n < count; ++n) {
-      rank[n] = row[n] = int32_t(at);
-      head[n] = int32_t(first_head + member);
-      if (++member == group) member = 0, ++at;
-    }
-  }
-
-  // Also fills the last vector with copies of the last slot.
-  void describe(const Terms* terms, int64_t batch) {
-    for (int n = 0; n < vectors_for(count) * kLanes; ++n) {
-      if (n >= count) row[n] = row[n - 1], head[n] = head[n - 1], rank[n] = rank[n - 1];
-      if (!terms) continue;
-      const Terms& t = *terms;
-      const int32_t global_row = t.rows[row[n]];
-      diagonal[n] = t.diagonal[row[n]];
-      slope[n] = t.slopes ? t.slopes[batch * t.slopes_batch_stride + head[n]] : 0;
-      if (t.origins) origin[n] = t.origins[batch * t.origins_batch_stride + head[n] * t.origins_head_stride + row[n]];
-      code[n] = mix(mix(mix(uint32_t(t.row_key + batch)) + uint32_t(t.first_head + head[n])) + uint32_t(global_row));
-      bias_offset[n] = batch * t.bias_strides[0] + head[n] * t.bias_strides[1] + row[n] * t.bias_strides[2];
-      blocks_offset[n] = batch * t.blocks_batch_stride + head[n] / t.heads_per_blocks_head * t.blocks_head_stride +
-                         global_row / kMaskBlock * t.blocks_row_stride;
-    }
-  }
-};
-
-template <int kCapacity>
-struct Keys {
-  int count, runs;
-  int32_t index[kCapacity];
-  int32_t starts[kMostRuns][kCapacity], ends[kMostRuns][kCapacity];
-  int32_t column[kCapacity];
-  uint32_t code[kCapacity];
-
-  // Also fills the last vector with copies of the last key that nobody sees.
-  void describe(const Terms* terms) {
-    for (int n = count; n < vectors_for(count) * kLanes; ++n) {
-      index[n] = index[n - 1];
-      for (int run = 0; run < runs; ++run) starts[run][n] = ends[run][n] = 0;
-    }
-    for (int n = 0; terms && n < vectors_for(count) * kLanes; ++n) {
-      column[n] = terms->columns[index[n]];
-      code[n] = mix(uint32_t(terms->column_key + column[n]));
-    }
-  }
-};
-
-// `lines` lines of `vectors` vectors, kPanel floats apart. The lanes begin at the first of their slots or keys.
-template <bool kSlotsInLanes, class SlotList, class KeyList>
-class Grid {
+// Says which slot and which key each number of a grid belongs to. It owns no numbers: its methods take an array of
+// [lines().size()][kPanel] floats, whose first row is line lines().begin.
+//
+//                 lane 0 1 2 ...
+//   lines().begin      . . . . | . . . . |      A line is a position in the tile's list of tokens,
+//   ...                . . . . | . . . . |      and a lane is a position in the panel's.
+//   lines().end - 1    . . . . | . . . . |
+//                      <--- vectors() --->
+template <InLanes kInLanes, class Slots, class Keys>
+class ScoreGrid {
  public:
-  Grid(const SlotList& slots, const KeyList& keys, Range lines)
+  ScoreGrid(const Slots& slots, const Keys& keys, Range lines)
       : slots_(slots), keys_(keys), lines_(lines), vectors_(vectors_for(kSlotsInLanes ? slots.count : keys.count)) {}
 
   Range lines() const { return lines_; }
   int vectors() const { return vectors_; }
 
-  // Leaves out the first and last lines whose blocks are all hidden.
-  void trim_to_kept_blocks(const Terms& terms) {
-    Range kept;
-    each_line_of_blocks(terms, [&](int line, const Ints* lanes) {
-      for (int v = 0; v < vectors_; ++v) kept = any(lanes[v]) ? kept.hull({line, line + 1}) : kept;
-    });
-    lines_ = kept;
-  }
-
-  // Turns scaled products into scores. `cap_slopes`, if given, receives the soft cap's derivative.
-  void add_terms(const Terms& terms, float* scores, float* cap_slopes = nullptr) const {
-    if (const float cap = float(terms.softcap); cap != 0) {
-      each_vector([&](int, int, int at) {
-        const Floats squashed = hyperbolic_tangent(load(scores + at) / cap);
-        store(scores + at, squashed * cap);
-        if (cap_slopes) store(cap_slopes + at, 1 - squashed * squashed);
-      });
-    }
-    if (terms.bias) {
-      each_vector([&](int line, int lane, int at) {
-        const auto bias = [&](int n) { return terms.bias[bias_index(terms, line, lane + n)]; };
-        const Floats biases = each_lane<Floats>(bias);
-        // Adding -inf would not hide a score of NaN or +inf.
-        store(scores + at, select(biases == -kInfinity, biases, load(scores + at) + biases));
-      });
-    }
-    if (terms.origins) {
-      each_vector([&](int line, int lane, int at) {
-        const Ints offset = of_slots(slots_.diagonal, line, lane) - of_keys(keys_.column, line, lane);
-        const Ints distance = select(offset < 0, -offset, offset), origin = of_slots(slots_.origin, line, lane);
-        Floats excess = to_floats(distance - origin);
-        if (terms.alibi_sqrt) {
-          const Floats distance_root = root(to_floats(distance));
-          excess = select(origin == 0, distance_root, excess / (distance_root + root(to_floats(origin))));
-        }
-        store(scores + at, load(scores + at) - of_slots(slots_.slope, line, lane) * excess);
-      });
-    } else if (terms.slopes) {
-      each_vector([&](int line, int lane, int at) {
-        Floats distance =
-            magnitude(to_floats(of_slots(slots_.diagonal, line, lane) - of_keys(keys_.column, line, lane)));
-        if (terms.alibi_sqrt) distance = root(distance);
-        store(scores + at, load(scores + at) - of_slots(slots_.slope, line, lane) * distance);
-      });
-    }
-    if (terms.blocks) {
-      each_line_of_blocks(terms, [&](int line, const Ints* kept) {
-        for (int v = 0; v < vectors_; ++v) hide_unless(kept[v], scores + (line - lines_.first) * kPanel + v * kLanes);
-      });
+  // Calls visit(line, lane, at) for each vector of the grid: `lane` is its first lane, and `at` its offset in an array.
+  template <class Visit>
+  FLASHMASK_INLINE void for_each_vector(Visit visit) const {
+    const int first_line = int(lines_.begin);
+    const int end_line = int(lines_.end);
+    const int lanes = vectors_ * kLanes;
+    for (int lane = 0; lane < lanes; lane += kLanes) {
+      for (int line = first_line; line < end_line; ++line) visit(line, lane, (line - first_line) * kPanel + lane);
     }
   }
 
-  void hide_masked(float* scores) const {
-    each_vector([&](int line, int lane, int at) {
-      const Ints rank = of_slots(slots_.rank, line, lane);
-      Ints visible{};
-      for (int run = 0; run < keys_.runs; ++run) {
-        visible |= (rank >= of_keys(keys_.starts[run], line, lane)) & (rank < of_keys(keys_.ends[run], line, lane));
+  // Leaves out the first and last lines that the block mask hides from every lane. Call it before filling any array.
+  void trim_to_block_mask(const ScoreTerms& terms) {
+    Range kept_lines;
+    for_each_block_mask_line(terms, [&](int line, const Ints* kept) {
+      for (int i = 0; i < vectors_; ++i) {
+        if (any(kept[i])) kept_lines = kept_lines.hull({line, line + 1});
       }
-      hide_unless(visible, scores + at);
+    });
+    lines_ = kept_lines;
+  }
+
+  // Turns scale * q.k into scores, in place. `cap_derivatives`, if given, receives the soft cap's derivative.
+  void apply_terms(const ScoreTerms& terms, float* scores, float* cap_derivatives = nullptr) const {
+    if (float(terms.softcap) != 0) apply_softcap(float(terms.softcap), scores, cap_derivatives);
+    if (terms.bias) add_bias(terms, scores);
+    if (terms.origins) {
+      add_alibi_from_origins(terms, scores);
+    } else if (terms.slopes) {
+      add_alibi(terms, scores);
+    }
+    if (terms.block_mask) apply_block_mask(terms, scores);
+  }
+
+  // Sets to -inf the scores that the keys' runs hide.
+  void apply_mask(float* scores) const {
+    for_each_vector([&](int line, int lane, int at) {
+      const auto of_these_keys = [&](const int32_t* values) { return of_keys(values, line, lane); };
+      hide_unless(keys_.runs.is_visible(of_slots(slots_.mask_row, line, lane), of_these_keys), scores + at);
     });
   }
 
-  // Multiplies `weights` by 0 or `boost`. `factors`, if given, receives those.
-  void drop(const Terms& terms, float* weights, float boost, float* factors = nullptr) const {
-    const int32_t threshold = int32_t(terms.threshold);
-    each_vector([&](int line, int lane, int at) {
-      const Words draw = mix(of_slots(slots_.code, line, lane) + of_keys(keys_.code, line, lane));
-      const Floats factor = select(Ints(draw >> 8) >= threshold, splat(boost), Floats{});
-      store(weights + at, load(weights + at) * factor);
+  // Multiplies `values` by 0 where dropout drops a pair, and by `kept_factor` elsewhere.
+  // `factors`, if given, receives those factors.
+  void apply_dropout(const ScoreTerms& terms, float* values, float kept_factor, float* factors = nullptr) const {
+    const int32_t threshold = int32_t(terms.dropout_threshold);
+    for_each_vector([&](int line, int lane, int at) {
+      const Words hash = mix(of_slots(slots_.dropout_code, line, lane) + of_keys(keys_.dropout_code, line, lane));
+      const Ints kept = Ints(hash >> 8) >= threshold;
+      const Floats factor = zero_unless(kept, splat(kept_factor));
+      store(values + at, load(values + at) * factor);
       if (factors) store(factors + at, factor);
     });
   }
 
-  int64_t bias_index(const Terms& terms, int line, int lane) const {
-    return slots_.bias_offset[slot_at(line, lane)] + keys_.index[key_at(line, lane)] * terms.bias_strides[3];
-  }
-
-  // Calls visit(line, first lane, offset in the grid).
-  template <class Visit>
-  FLASHMASK_INLINE void each_vector(Visit visit) const {
-    const int first = int(lines_.first), last = int(lines_.last), lanes = vectors_ * kLanes;
-    for (int lane = 0; lane < lanes; lane += kLanes) {
-      for (int line = first; line < last; ++line) visit(line, lane, (line - first) * kPanel + lane);
-    }
+  // The offset in the bias, and in its gradient, of one score's entry.
+  int64_t bias_index(const ScoreTerms& terms, int line, int lane) const {
+    return slots_.bias_offset[slot_at(line, lane)] + keys_.token[key_at(line, lane)] * terms.bias_key_stride;
   }
 
  private:
+  static constexpr bool kSlotsInLanes = kInLanes == InLanes::kSlots;
+
+  // The positions in their lists of one score's slot and key.
   static int slot_at(int line, int lane) { return kSlotsInLanes ? lane : line; }
   static int key_at(int line, int lane) { return kSlotsInLanes ? line : lane; }
 
-  template <class T>
-  FLASHMASK_INLINE static auto of_slots(const T* values, int line, int lane) {
+  // From an array with an entry for each slot, or for each key, the entries that go with one vector of the grid.
+  template <class Number>
+  FLASHMASK_INLINE static auto of_slots(const Number* values, int line, int lane) {
     return kSlotsInLanes ? load(values + lane) : splat(values[line]);
   }
-  template <class T>
-  FLASHMASK_INLINE static auto of_keys(const T* values, int line, int lane) {
+  template <class Number>
+  FLASHMASK_INLINE static auto of_keys(const Number* values, int line, int lane) {
     return kSlotsInLanes ? splat(values[line]) : load(values + lane);
   }
 
@@ -185,26 +108,89 @@ class Grid {
     store(scores, select(visible, load(scores), splat(-kInfinity)));
   }
 
-  // Calls visit(line, which lanes' blocks are kept). Neighbouring lines nearly always share their blocks.
-  template <class Visit>
-  void each_line_of_blocks(const Terms& terms, Visit visit) const {
-    Ints kept[kPanelVectors] = {};
-    int64_t known = -1;
-    for (int line = int(lines_.first); line < lines_.last; ++line) {
-      const int64_t block = kSlotsInLanes ? keys_.column[line] / kMaskBlock : slots_.blocks_offset[line];
-      for (int v = 0; block != known && v < vectors_; ++v) {
-        kept[v] = each_lane<Ints>([&](int n) {
-          const int slot = slot_at(line, v * kLanes + n), key = key_at(line, v * kLanes + n);
-          return terms.blocks[slots_.blocks_offset[slot] + keys_.column[key] / kMaskBlock] ? -1 : 0;
-        });
+  // score = cap * tanh(score / cap)
+  void apply_softcap(float cap, float* scores, float* derivatives) const {
+    for_each_vector([&](int, int, int at) {
+      const Floats squashed = hyperbolic_tangent(load(scores + at) / cap);
+      store(scores + at, squashed * cap);
+      if (derivatives) store(derivatives + at, 1 - squashed * squashed);
+    });
+  }
+
+  // score += bias
+  void add_bias(const ScoreTerms& terms, float* scores) const {
+    for_each_vector([&](int line, int lane, int at) {
+      const Floats bias = from_lanes<Floats>([&](int i) { return terms.bias[bias_index(terms, line, lane + i)]; });
+      // Adding -inf would not hide a score of NaN or +inf.
+      store(scores + at, select(bias == -kInfinity, bias, load(scores + at) + bias));
+    });
+  }
+
+  // How far each key lies to the left of its row's diagonal.
+  FLASHMASK_INLINE Ints offsets_from_diagonal(int line, int lane) const {
+    return of_slots(slots_.diagonal, line, lane) - of_keys(keys_.column, line, lane);
+  }
+
+  // score -= slope * distance, or slope * sqrt(distance)
+  void add_alibi(const ScoreTerms& terms, float* scores) const {
+    for_each_vector([&](int line, int lane, int at) {
+      Floats distance = absolute(to_floats(offsets_from_diagonal(line, lane)));
+      if (terms.alibi_sqrt) distance = square_root(distance);
+      store(scores + at, load(scores + at) - of_slots(slots_.alibi_slope, line, lane) * distance);
+    });
+  }
+
+  // score -= slope * (distance - origin), or slope * (sqrt(distance) - sqrt(origin))
+  // Taking the row's origin off as an integer keeps the scores small and exact, however distant the keys are.
+  void add_alibi_from_origins(const ScoreTerms& terms, float* scores) const {
+    for_each_vector([&](int line, int lane, int at) {
+      const Ints offset = offsets_from_diagonal(line, lane);
+      const Ints distance = select(offset < 0, -offset, offset);
+      const Ints origin = of_slots(slots_.alibi_origin, line, lane);
+      Floats excess = to_floats(distance - origin);
+      if (terms.alibi_sqrt) {
+        // The difference of two roots would cancel, and this quotient is the same number.
+        const Floats root = square_root(to_floats(distance));
+        excess = select(origin == 0, root, excess / (root + square_root(to_floats(origin))));
       }
-      known = block;
+      store(scores + at, load(scores + at) - of_slots(slots_.alibi_slope, line, lane) * excess);
+    });
+  }
+
+  // Sets to -inf the scores that the block mask hides.
+  void apply_block_mask(const ScoreTerms& terms, float* scores) const {
+    for_each_block_mask_line(terms, [&](int line, const Ints* kept) {
+      float* const line_scores = scores + (line - lines_.begin) * kPanel;
+      for (int i = 0; i < vectors_; ++i) hide_unless(kept[i], line_scores + i * kLanes);
+    });
+  }
+
+  // Calls visit(line, kept) for each line, where kept[i] says which lanes of vector i the block mask keeps.
+  template <class Visit>
+  void for_each_block_mask_line(const ScoreTerms& terms, Visit visit) const {
+    Ints kept[kPanelVectors] = {};
+    int64_t previous_block = -1;
+    for (int line = int(lines_.begin); line < lines_.end; ++line) {
+      // Neighbouring lines nearly always lie in the same block, and then share the answer.
+      const int64_t block = kSlotsInLanes ? keys_.column[line] / kBlockMaskSide : slots_.block_mask_offset[line];
+      if (block != previous_block) {
+        for (int i = 0; i < vectors_; ++i) {
+          kept[i] =
+              from_lanes<Ints>([&](int lane) { return block_mask_keeps(terms, line, i * kLanes + lane) ? -1 : 0; });
+        }
+      }
+      previous_block = block;
       visit(line, kept);
     }
   }
 
-  const SlotList& slots_;
-  const KeyList& keys_;
+  bool block_mask_keeps(const ScoreTerms& terms, int line, int lane) const {
+    const uint8_t* const block_row = terms.block_mask + slots_.block_mask_offset[slot_at(line, lane)];
+    return block_row[keys_.column[key_at(line, lane)] / kBlockMaskSide];
+  }
+
+  const Slots& slots_;
+  const Keys& keys_;
   Range lines_;
   int vectors_;
 };
