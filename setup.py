@@ -1,4 +1,4 @@
-"""Builds the CPU kernel, once for each instruction set. Everything else is in setup.cfg."""
+"""Builds the CPU kernel, once for each instruction set, and the bridge to Paddle's operators. See also setup.cfg."""
 
 import platform
 from glob import glob
@@ -49,6 +49,16 @@ def kernel(name: str, flags: list[str]) -> Extension:
     )
 
 
+def bridge() -> Extension:
+    return Extension(
+        "paddle_flashmask_npu._dispatch.operators._bridge",
+        ["paddle_flashmask_npu/_dispatch/operators/bridge.cpp"],
+        extra_compile_args=FLAGS,
+        optional=True,
+        py_limited_api=True,
+    )
+
+
 if __name__ == "__main__":
     builds = INSTRUCTION_SETS.get(platform.machine(), {"plain": []})
-    setup(ext_modules=[kernel(name, flags) for name, flags in builds.items()])
+    setup(ext_modules=[kernel(name, flags) for name, flags in builds.items()] + [bridge()])

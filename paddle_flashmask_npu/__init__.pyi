@@ -7,6 +7,7 @@ from .attention import flashmask_attention as flashmask_attention
 from .attention import varlen_attention as varlen_attention
 from .backends.explain import explain as explain
 from .collator import FlashMaskCollator as FlashMaskCollator
+from .installation import install as install
 from .masks import FlashMask as FlashMask
 from .nsa import NativeSparseAttention as NativeSparseAttention
 from .nsa import nsa_selected_attention as nsa_selected_attention

@@ -18,7 +18,9 @@ LAYERS = [
     {"_dispatch", "padding", "collator"},
     {"attention"},
     {"parallel", "nsa"},
-    {"cli", "integrations"},
+    {"integrations"},
+    {"installation"},
+    {"cli"},
 ]
 """A part may import only from the layers before its own."""
 

@@ -11,7 +11,7 @@ environment() {
     local folder="$root/.venv-$1" wanted
     shift
     python="$folder/bin/python"
-    wanted=$(cd "$root" && echo "$@" | cat - setup.cfg setup.py paddle_flashmask_npu/backends/cpu/native/* | cksum)
+    wanted=$(cd "$root" && echo "$@" | cat - setup.cfg setup.py paddle_flashmask_npu/backends/cpu/native/* paddle_flashmask_npu/_dispatch/*/*.cpp | cksum)
     if [[ ! -f "$folder/installed" || "$(<"$folder/installed")" != "$wanted" ]]; then
         echo "Setting up $folder" >&2
         [[ -x "$folder/bin/pip" ]] || "${PYTHON:-python3}" -m venv "$folder"

@@ -3,12 +3,17 @@
 Each function says why no public API will do. All of them are tested on Paddle 3.0 to 3.3.
 """
 
-from collections.abc import Callable, Sequence
+import ctypes
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any, TypeAlias
 
 import paddle
 from paddle import Tensor
-from paddle.base import core
+from paddle.base import core, framework
+from paddle.base.dygraph.tracer import Tracer
 
 Place: TypeAlias = Any
 """A Paddle device, as ``tensor.place`` gives it. Paddle's several classes for one have no public base class."""
@@ -88,6 +93,86 @@ def autocast_dtype() -> DType | None:
 
 TO_STATIC_RECORD = "_original_funcs"
 """The attribute of a layer in which ``to_static`` notes a method before it replaces it. There is no public hook."""
+
+
+# Kernels for Paddle's own operators
+
+
+def dense_tensor_address(tensor: Tensor) -> int | None:
+    """Return the address of the tensor's C++ ``DenseTensor``. pybind11 keeps it right after an object's header."""
+    wrapper = tensor.get_tensor()
+    return ctypes.c_void_p.from_address(id(wrapper) + object.__basicsize__).value
+
+
+def has_kernel(operator: str, device: str, dtype: str) -> bool:
+    """Return whether an operator has a kernel for a dtype's name, on ``"CPU"`` or on a kind of custom device."""
+    # A key reads "{data_type[::phi::dtype::float16]; data_layout[...]; place[Place(npu:0)]; ...}".
+    wanted_place = "Place(cpu)" if device == "CPU" else f"Place({device}:"
+    wanted_dtype = "[float]" if dtype == "float32" else f":{dtype}]"
+    return any(wanted_place in key and wanted_dtype in key for key in _kernel_keys().get(operator, ()))
+
+
+@cache
+def _kernel_keys() -> dict[str, list[str]]:
+    """Return the kernels that Paddle had at the first call. Listing them is slow."""
+    return dict(core._get_all_register_op_kernels("phi"))
+
+
+def add_missing_flags(defaults: dict[str, bool | int]) -> None:
+    """Let ``paddle.get_flags`` and ``set_flags`` take those of these flags that this build of Paddle lacks."""
+    flags = framework._global_flags_
+    missing = {name: default for name, default in defaults.items() if not flags.is_public(name)}
+    if missing:
+        framework._global_flags_ = _ExtendedFlags(flags, missing)
+
+
+class _ExtendedFlags:
+    """Paddle's table of flags, and a few more that live only in Python."""
+
+    def __init__(self, flags: Any, added: dict[str, bool | int]) -> None:
+        self._flags = flags
+        self._added = added
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._flags, name)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._added or name in self._flags
+
+    def __getitem__(self, name: str) -> Any:
+        return self._added[name] if name in self._added else self._flags[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        table = self._added if name in self._added else self._flags
+        table[name] = value
+
+    def is_public(self, name: str) -> bool:
+        return name in self._added or bool(self._flags.is_public(name))
+
+    def update_linked_vars(self, name: str, value: str) -> None:
+        if f"FLAGS_{name}" not in self._added:
+            self._flags.update_linked_vars(name, value)
+
+
+# Static graphs
+
+set_frame_translator: Callable[[Any], Any] = core.set_eval_frame
+"""Set the function through which ``to_static`` sees every Python call, or None, and return the one before."""
+
+_mode_lock = threading.RLock()
+
+
+@contextmanager
+def dynamic_mode() -> Iterator[None]:
+    """Run Paddle's operators at once, also on a thread that is executing a static graph."""
+    # The mode and the default device are partly global, and an executor may run two kernels at a time.
+    with _mode_lock, nullcontext() if paddle.in_dynamic_mode() else framework._dygraph_guard(Tracer()):
+        yield
+
+
+def default_place(place: Place) -> AbstractContextManager[None]:
+    """Return a context in which Paddle makes new tensors on ``place``."""
+    return framework._dygraph_place_guard(framework._get_paddle_place(str(place).removeprefix("Place(").rstrip(")")))
 
 
 # Random generators

@@ -76,4 +76,5 @@ class EmptyAttention:
         return ForwardResult(out=out, lse=lse, saved=operands)
 
     def backward(self, saved: Sequence[Any], grad_out: Tensor) -> Operands:
-        return Operands(*(None if x is None else full(x.shape, 0, x.dtype, place_of(x)) for x in saved))
+        operands = saved[: len(Operands._fields)]
+        return Operands(*(None if x is None else full(x.shape, 0, x.dtype, place_of(x)) for x in operands))
