@@ -8,6 +8,7 @@ them lazily, so that ``explain`` works without Paddle. The folder holds:
 * ``explain.py``: ``explain(request)``, which gives an `Explanation` and needs NumPy only.
 * ``nsa.py``, if it has a kernel for NSA's selected attention: see ``nsa_contract.py``.
 * ``selfcheck.py``, if it checks its device at first use: ``checks(place)``, which yields each `Check`.
+* ``details.py``, if ``flashmask doctor`` should say more about its device: ``details()``, which gives those lines.
 
 A backend's arguments have been checked, no axis is empty, and gradient recording is off. Query, key and value are
 ``[batch, length, heads, dim]``, of one dtype, with any strides.

@@ -38,51 +38,71 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Return the command's parser. A subcommand's options are the arguments of its module's ``run``."""
     parser = argparse.ArgumentParser(
         prog="flashmask", description="Packed training with FlashMask attention, for PaddlePaddle."
     )
     parser.add_argument("--version", action="version", version=f"paddle_flashmask_npu {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands")
     for name, summary, add_options in (
-        ("demo", "pack real text, train a small model on it and report what was measured", _demo_options),
-        ("doctor", "list versions and devices, check each backend and time the mask families", _doctor_options),
-        ("show", "draw a mask in the terminal or to an image file", _show_options),
+        ("demo", "pack real text, train a small model on it and report what was measured", _add_demo_options),
+        ("doctor", "list versions and devices, check each backend and time the mask families", _add_doctor_options),
+        ("show", "draw a mask in the terminal or to an image file", _add_show_options),
     ):
         add_options(commands.add_parser(name, help=summary, description=f"{summary.capitalize()}."))
     return parser
 
 
-def _demo_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("file", nargs="?", type=Path, help="a text, JSONL or JSON file (default: the standard library's docstrings)")
-    add("--encoding", help="the file's encoding, such as gbk (default: UTF-8, or UTF-16 with a byte-order mark)")
-    add("--field", dest="fields", action="append", metavar="NAME", help="the JSON field with the text; repeat to join")
-    add("--paragraphs", action="store_true", help="in a text file, a document ends at a blank line, not at every line")
-    add("--seconds", type=_between(0, 86400), default=45, help="how long to train (default: %(default)s)")
-    add("--tokens", type=_between(16, 4096), default=2048, help="the length of a packed row (default: %(default)s)")
+def _add_demo_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", nargs="?", type=Path, help="a text, JSONL or JSON file (default: the standard library's docstrings)"
+    )
+    parser.add_argument(
+        "--encoding", help="the file's encoding, such as gbk (default: UTF-8, or UTF-16 with a byte-order mark)"
+    )
+    parser.add_argument(
+        "--field", dest="fields", action="append", metavar="NAME", help="the JSON field with the text; repeat to join"
+    )
+    parser.add_argument(
+        "--paragraphs", action="store_true", help="in a text file, a document ends at a blank line, not at every line"
+    )
+    parser.add_argument(
+        "--seconds", type=_int_between(0, 86400), default=45, help="how long to train (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--tokens", type=_int_between(16, 4096), default=2048, help="the length of a packed row (default: %(default)s)"
+    )
 
 
-def _doctor_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--report", type=Path, metavar="FILE", help="also write the output to this file, to attach to a bug report")
-    add("--tokens", type=_between(64, 2**20), help="the length to time (default: 2048 on a CPU, 16384 elsewhere)")
+def _add_doctor_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--report", type=Path, metavar="FILE", help="also write the output to this file, to attach to a bug report"
+    )
+    parser.add_argument(
+        "--tokens", type=_int_between(64, 2**20), help="the length to time (default: 2048 on a CPU, 16384 elsewhere)"
+    )
 
 
-def _show_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("family", type=lambda text: text.replace("-", "_"), choices=FAMILIES, metavar="FAMILY", help="%(choices)s")
-    add(
+def _add_show_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "family", type=lambda text: text.replace("-", "_"), choices=FAMILIES, metavar="FAMILY", help="%(choices)s"
+    )
+    parser.add_argument(
         "--lengths",
-        type=_between(1, MAX_TOKENS),
+        type=_int_between(1, MAX_TOKENS),
         nargs="+",
         default=[10, 4, 12, 6],
         metavar="N",
         help="its documents, blocks or buckets; their sum is the mask's length (default: 10 4 12 6)",
     )
-    add("-o", "--output", type=Path, metavar="FILE", help="write an image, such as mask.png; needs matplotlib")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="write an image, such as mask.png; needs matplotlib"
+    )
 
 
-def _between(low: int, high: int) -> Callable[[str], int]:
+def _int_between(low: int, high: int) -> Callable[[str], int]:
+    """Return an argparse type that accepts the whole numbers from ``low`` to ``high``, both included."""
+
     def whole_number(text: str) -> int:
         if not (text.isdecimal() and low <= int(text) <= high):
             raise argparse.ArgumentTypeError(f"must be a whole number from {low} to {high}, got {text!r}")

@@ -1,4 +1,4 @@
-"""``flashmask show``: draw a mask. NumPy only, so it starts at once."""
+"""``flashmask show``: draw a mask. It needs only NumPy, so it starts at once."""
 
 import shutil
 import sys
@@ -10,29 +10,39 @@ from ..masks import FlashMask
 from ..masks.gallery import example
 from ..masks.plotting import density
 
-_MOST_CELLS = 32
+_MAX_PIXELS = 32
+# From wholly hidden, through three degrees of partly visible, to wholly visible.
+_UNICODE_SHADES = "·░▒▓█"
+_ASCII_SHADES = ".:+*#"
 
 
 def run(family: str, lengths: list[int], output: Path | None) -> int:
+    """Draw a typical mask of this family, in the terminal or to the image file ``output``. Return 0."""
     mask = example(family, lengths)
-    share = mask.visible_pairs / (mask.num_queries * mask.num_keys)
-    print(f"{family}: {mask.num_keys:,} tokens, {mask.visible_pairs:,} visible pairs ({share:.1%})")
+    visible_share = mask.visible_pairs / (mask.num_queries * mask.num_keys)
+    print(f"{family}: {mask.num_keys:,} tokens, {mask.visible_pairs:,} visible pairs ({visible_share:.1%})")
     if output is None:
-        print(_drawing(mask))
+        print(_draw_as_text(mask))
     else:
         mask.plot(output)
         print(f"Wrote {output}")
     return 0
 
 
-def _drawing(mask: FlashMask) -> str:
-    shades = "·░▒▓█" if (sys.stdout.encoding or "").lower().startswith("utf") else ".:+*#"
-    cells = max(1, min(_MOST_CELLS, shutil.get_terminal_size().columns // 2))
-    shares = density(mask, cells, cells)
-    # The first and last shades are kept for cells that are wholly hidden and wholly visible.
-    levels = np.where(shares == 1, 4, np.ceil(shares * 3)).astype(int)
-    # A character is about twice as tall as it is wide.
-    glyphs = [f"{shades[0]} ", *(shade * 2 for shade in shades[1:])]
-    rows = ["".join(glyphs[level] for level in row).rstrip() for row in levels]
-    partly = f"   {shades[1:4]} partly" if len(shares) < mask.num_queries else ""
-    return "\n".join([*rows, f"queries run down, keys across:   {shades[4]} visible{partly}   {shades[0]} hidden"])
+def _draw_as_text(mask: FlashMask) -> str:
+    """Return a picture of the mask that fits the terminal, with a legend under it."""
+    is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
+    hidden, *partly_visible, visible = _UNICODE_SHADES if is_unicode else _ASCII_SHADES
+    # A character is about twice as tall as it is wide, so a pixel takes two.
+    pixel_of_level = [f"{hidden} ", *(shade * 2 for shade in partly_visible), visible * 2]
+    side = max(1, min(_MAX_PIXELS, shutil.get_terminal_size().columns // 2))
+
+    visible_shares = density(mask, side, side)
+    levels = np.ceil(visible_shares * len(partly_visible)).astype(int)
+    levels[visible_shares == 1] = len(pixel_of_level) - 1
+    lines = ["".join(pixel_of_level[level] for level in row).rstrip() for row in levels]
+
+    is_scaled_down = len(levels) < mask.num_queries
+    partly_legend = f"   {''.join(partly_visible)} partly" if is_scaled_down else ""
+    legend = f"queries run down, keys across:   {visible} visible{partly_legend}   {hidden} hidden"
+    return "\n".join([*lines, legend])

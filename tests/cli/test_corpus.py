@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from paddle_flashmask_npu.cli import corpus
+from paddle_flashmask_npu.cli.demo import corpus
 
 DOCUMENTS = ["The first.", "第二个文档", "A line separator\u2028stays inside."]
 TEXT = "\n".join(DOCUMENTS) + "\n"

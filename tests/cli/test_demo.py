@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 import paddle_flashmask_npu as fm
-from paddle_flashmask_npu.cli import experiment
+from paddle_flashmask_npu.cli.demo import experiment
 
 
 @pytest.fixture

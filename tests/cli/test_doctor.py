@@ -1,10 +1,13 @@
 import re
 import sys
+from types import SimpleNamespace
 
 import paddle
 import pytest
 
-from paddle_flashmask_npu.backends import cpu
+from paddle_flashmask_npu import backends
+from paddle_flashmask_npu.backends import cpu, selfcheck
+from paddle_flashmask_npu.backends.selfcheck import Check
 from paddle_flashmask_npu.masks.gallery import FAMILIES
 from tests.doubles import fake_ascend
 
@@ -46,33 +49,55 @@ def test_a_wrong_gradient_is_found(flashmask, monkeypatch):
 
 def test_a_bad_setting_is_reported_and_the_rest_still_runs(flashmask, monkeypatch):
     monkeypatch.setenv("FLASHMASK_NUM_THREADS", "many")
-    monkeypatch.setattr("paddle_flashmask_npu.cli.checkup.FAMILIES", ())
+    monkeypatch.setattr("paddle_flashmask_npu.cli.doctor.diagnostics.FAMILIES", ())
     status, out, _ = flashmask("doctor", "--tokens", 64)
     assert status == 1 and re.search("threads +FAILED.*'many'", out) and re.search("portable +ok", out)
 
 
+def test_another_backend_needs_no_change_to_the_doctor(flashmask, monkeypatch):
+    checks = [Check("a sound call", lambda: None), Check("a broken call", lambda: "it is off by 1")]
+    parts = {
+        None: cpu,
+        "details": SimpleNamespace(details=lambda: {"firmware": lambda: "1.2"}),
+        "selfcheck": SimpleNamespace(checks=lambda place: checks),
+    }
+    load = backends.load
+
+    def load_with_other(name, part=None):
+        return parts.get(part) if name == "other" else load(name, part)
+
+    for module in (backends, backends.registry, selfcheck):
+        monkeypatch.setattr(module, "load", load_with_other)
+    monkeypatch.setitem(backends.DEVICE_OF_BACKEND, "other", "cpu")
+    monkeypatch.setattr("paddle_flashmask_npu.cli.doctor.diagnostics.FAMILIES", ())
+    status, out, _ = flashmask("doctor", "--tokens", 64)
+    expected = ["firmware +1.2", "other +ok", "sound call +ok", "broken call +FAILED: it is off", "families on other"]
+    assert status == 1 and [pattern for pattern in expected if not re.search(pattern, out)] == []
+
+
 def test_a_paddle_that_does_not_load(flashmask, monkeypatch):
-    monkeypatch.delitem(sys.modules, "paddle_flashmask_npu.cli.checkup", raising=False)
+    monkeypatch.delitem(sys.modules, "paddle_flashmask_npu.cli.doctor.diagnostics", raising=False)
     monkeypatch.setitem(sys.modules, "paddle", None)
     status, out, _ = flashmask("doctor")
     assert status == 1 and "numpy" in out and "Paddle does not load" in out
 
 
 ON_THE_DOUBLE = """
-from paddle_flashmask_npu.backends import ascend
-from paddle_flashmask_npu.cli import checkup, main
+from paddle_flashmask_npu.backends import selfcheck
+from paddle_flashmask_npu.cli import main
+from paddle_flashmask_npu.cli.doctor import diagnostics
 from tests.doubles import fake_ascend
 
-checks = ascend.first_use_checks
+run_all = selfcheck.run_all
 
-def first_checks():
-    remaining = iter(checks())
+def first_checks(backend, place):
+    remaining = run_all(backend, place)
     yield next(remaining)
     with fake_ascend.wrong_results("*", output="dk"):
         yield next(remaining)
 
-ascend.first_use_checks = first_checks
-checkup.FAMILIES = ["causal_document"]
+selfcheck.run_all = first_checks
+diagnostics.FAMILIES = ["causal_document"]
 raise SystemExit(main(["doctor", "--tokens", "64"]))
 """
 

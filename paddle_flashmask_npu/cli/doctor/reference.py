@@ -1,0 +1,49 @@
+"""The doctor's check of a backend against the textbook formulas in float64, which share no code with any backend."""
+
+from functools import partial
+
+import numpy as np
+
+from ..._core.tensors import FLOAT_DTYPES
+from ...attention import flashmask_attention
+from ...backends.selfcheck import difference, random_tensors, to_host
+from ...masks import causal_document
+from ..timing import forward_and_backward
+
+_DOCUMENT_LENGTHS = (37, 1, 92)
+_HEADS = 2
+_HEAD_DIM = 64
+_RESULT_NAMES = ("the output", "the gradient of query", "the gradient of key", "the gradient of value")
+
+
+def check_against_float64(backend: str, device: str) -> str:
+    """Run a small call in each dtype on a device such as ``"npu:0"``. Return "ok on ...", or raise if it is wrong."""
+    mask = causal_document(_DOCUMENT_LENGTHS)
+    attend = partial(flashmask_attention, startend_row_indices=mask, backend=backend)
+    for dtype, dtype_name in FLOAT_DTYPES.items():
+        tensors = random_tensors([(1, mask.num_keys, _HEADS, _HEAD_DIM)] * 4, dtype, device)
+        actual = forward_and_backward(attend, tensors)
+        expected = _dense_attention(mask.to_dense(), [to_host(tensor).astype(np.float64) for tensor in tensors])
+        for name, ours, reference in zip(_RESULT_NAMES, actual, expected, strict=True):
+            if problem := difference(name, to_host(ours), reference, dtype):
+                raise ArithmeticError(f"in {dtype_name}, {problem}")
+    return f"ok on {device}"
+
+
+def _dense_attention(visible: np.ndarray, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """Return the output and the gradients of query, key and value, under a boolean ``[1, 1, queries, keys]`` mask.
+
+    ``arrays`` are the query, the key, the value and the output's gradient, each ``[batch, length, heads, dim]``.
+    """
+    q, k, v, grad_out = (array.swapaxes(1, 2) for array in arrays)
+    scale = q.shape[-1] ** -0.5
+    weights = np.exp(scale * q @ k.swapaxes(2, 3)) * visible
+    weights /= weights.sum(-1, keepdims=True)
+    out = weights @ v
+
+    delta = (grad_out * out).sum(-1, keepdims=True)
+    grad_scores = scale * weights * (grad_out @ v.swapaxes(2, 3) - delta)
+    grad_q = grad_scores @ k
+    grad_k = grad_scores.swapaxes(2, 3) @ q
+    grad_v = weights.swapaxes(2, 3) @ grad_out
+    return [result.swapaxes(1, 2) for result in (out, grad_q, grad_k, grad_v)]
