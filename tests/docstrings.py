@@ -15,19 +15,24 @@ from .test_surface import FOR_BACKENDS, MODULES
 LIBRARY_MODULES = [suffix for suffix in MODULES if not suffix.startswith(".integrations")]
 
 
-def public_objects(modules=LIBRARY_MODULES):
-    """Return a dict from names such as ``fm.FlashMask.slice`` to objects. Each object stands under its first name.
+def exports(modules):
+    """Yield the full name and the value of each name in these modules' ``__all__``.
 
     ``modules`` are what follows the package's name: ``""``, ``".masks"`` and so on.
     """
-    found = {}
     for suffix in modules:
         module = import_module(fm.__name__ + suffix)
         for name in module.__all__:
-            thing = getattr(module, name)
-            if callable(thing) and thing not in found.values():
-                found[f"fm{suffix}.{name}"] = thing
-                found |= {f"fm{suffix}.{name}.{member}": value for member, value in _members(thing)}
+            yield f"fm{suffix}.{name}", getattr(module, name)
+
+
+def public_objects(modules=LIBRARY_MODULES):
+    """Return a dict from names such as ``fm.FlashMask.slice`` to objects. Each object stands under its first name."""
+    found = {}
+    for name, thing in exports(modules):
+        if callable(thing) and thing not in found.values():
+            found[name] = thing
+            found |= {f"{name}.{member}": value for member, value in _members(thing)}
     return found
 
 
@@ -45,6 +50,15 @@ def _members(thing):
             yield name, value
         elif inspect.isroutine(value):
             yield name, getattr(thing, name)
+
+
+def function_behind(thing):
+    """Return the function that implements a public object: itself, a property's getter, or a constructor of ours."""
+    if inspect.isclass(thing):
+        return thing.__init__ if getattr(thing.__init__, "__module__", "").startswith(fm.__name__) else None
+    if isinstance(thing, property):
+        return thing.fget
+    return thing.func if isinstance(thing, cached_property) else thing
 
 
 def names_with_examples(modules=LIBRARY_MODULES):
