@@ -16,8 +16,14 @@ from paddle import nn
 
 import paddle_flashmask_npu as fm
 
-NAMES, VALUES, FACTS = 16, 16, 6
-HIDDEN, HEADS, WINDOW, BLOCK = NAMES + VALUES, 2, 16, 8
+NAMES = 16
+VALUES = 16
+FACTS = 6  # in each document
+HIDDEN = NAMES + VALUES
+HEADS = 2
+WINDOW = 16
+BLOCK = 8
+COMPRESSED, SELECTED, SLIDING = BRANCHES = range(3)  # The order of the layer's gates.
 
 
 class Batch(NamedTuple):
@@ -31,18 +37,32 @@ class Batch(NamedTuple):
 
 
 def make_batch(rng, documents):
-    cu_seqlens = np.append(0, rng.integers(12 * BLOCK, 20 * BLOCK + 1, documents).cumsum())
-    places = np.array([rng.choice(length - FACTS - WINDOW, FACTS, replace=False) for length in np.diff(cu_seqlens)])
-    facts, questions = (cu_seqlens[:-1, None] + places).ravel(), (cu_seqlens[1:, None] - 1 - np.arange(FACTS)).ravel()
+    """Return random documents, each with its facts somewhere early and its questions at the very end."""
+    lengths = rng.integers(12 * BLOCK, 20 * BLOCK + 1, documents)
+    cu_seqlens = np.append(0, lengths.cumsum())
+    # [documents, FACTS], counted within each document. No question's window reaches a fact.
+    fact_positions = np.array([rng.choice(length - FACTS - WINDOW, FACTS, replace=False) for length in lengths])
+    facts = (cu_seqlens[:-1, None] + fact_positions).ravel()
+    questions = (cu_seqlens[1:, None] - 1 - np.arange(FACTS)).ravel()
     names = np.ravel([rng.permutation(NAMES)[:FACTS] for _ in range(documents)])
     answers = rng.integers(0, VALUES, len(facts))
+
     tokens = 0.3 * rng.standard_normal((cu_seqlens[-1], HIDDEN), np.float32)
-    for rows, features in ((facts, names), (facts, NAMES + answers), (questions, names)):
-        tokens[rows, features] += 6
-    return Batch(tokens, cu_seqlens, questions, answers, places.ravel() // BLOCK)
+    tokens[facts, names] += 6
+    tokens[facts, NAMES + answers] += 6
+    tokens[questions, names] += 6
+    return Batch(
+        tokens=tokens,
+        cu_seqlens=cu_seqlens,
+        questions=questions,
+        answers=answers,
+        fact_blocks=fact_positions.ravel() // BLOCK,
+    )
 
 
 class Model(nn.Layer):
+    """One NSA layer, with some of its branches shut, and a linear readout of the answer."""
+
     def __init__(self, closed_branches):
         super().__init__()
         self.attention = fm.NativeSparseAttention(
@@ -58,30 +78,34 @@ class Model(nn.Layer):
             rope_theta=None,  # Only names matter here, and not where they stand.
         )
         self.readout = nn.Linear(HIDDEN, VALUES)
-        # The gates come in the order compressed, selected, sliding. This bias shuts one for good.
-        bias = np.repeat([-1e4 * (branch in closed_branches) for branch in range(3)], HEADS)
+        # A large negative bias shuts a branch's gate for good.
+        bias = np.repeat([-1e4 * (branch in closed_branches) for branch in BRANCHES], HEADS)
         self.attention.gate_proj.bias.set_value(bias.astype(np.float32))
 
     def forward(self, batch):
-        """The logits of each answer, and the blocks that its question selected."""
+        """Return the logits of each answer, and the blocks that its question selected."""
         out, blocks = self.attention(paddle.to_tensor(batch.tokens), batch.cu_seqlens, return_topk_indices=True)
         return self.readout(fm.index_first_axis(out, batch.questions)), blocks.numpy()[batch.questions, 0]
 
 
 def train(closed_branches, steps, seed):
-    """On unseen documents: the share of right answers, and of questions that selected their fact's block."""
+    """Train a model. Return its share of right answers on unseen documents, and how often it chose the fact's block."""
     paddle.seed(seed)
-    model, rng = Model(closed_branches), np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
+    model = Model(closed_branches)
     optimizer = paddle.optimizer.Adam(0.01, parameters=model.parameters())
     for _ in range(steps):
         batch = make_batch(rng, documents=8)
-        nn.functional.cross_entropy(model(batch)[0], paddle.to_tensor(batch.answers)).backward()
+        logits, _ = model(batch)
+        nn.functional.cross_entropy(logits, paddle.to_tensor(batch.answers)).backward()
         optimizer.step()
         optimizer.clear_grad()
     batch = make_batch(rng, documents=100)
     with paddle.no_grad():
         logits, blocks = model(batch)
-    return (logits.numpy().argmax(axis=1) == batch.answers).mean(), (batch.fact_blocks == blocks.T).any(axis=0).mean()
+    is_right = logits.numpy().argmax(axis=1) == batch.answers
+    found_block = (blocks == batch.fact_blocks[:, None]).any(axis=1)
+    return is_right.mean(), found_block.mean()
 
 
 def main():
@@ -90,7 +114,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     print(f"Guessing answers {1 / VALUES:.0%} of the questions.")
-    for name, closed_branches in (("Sliding window alone", (0, 1)), ("Native Sparse Attention", ())):
+    for name, closed_branches in (("Sliding window alone", (COMPRESSED, SELECTED)), ("Native Sparse Attention", ())):
         right, found = train(closed_branches, arguments.steps, arguments.seed)
         print(f"{name} answers {right:.0%}, and selects the fact's block for {found:.0%}.")
 

@@ -8,8 +8,12 @@ import paddle
 import paddle_flashmask_npu as fm
 
 from .. import reference
+from ..fallbacks import may_fall_back
 from ..harness import normal, to_numpy
 from .reference import dense_from_lists
+
+# Ascend's operator takes few kinds of call, and test_ascend.py checks that it does take those. CUDA has no NSA kernel.
+MAY_LACK_AN_NSA_KERNEL = may_fall_back("NSA operator needs", "NsaSelectedAttention", "no kernel for NSA")
 
 
 @dataclass

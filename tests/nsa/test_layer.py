@@ -13,8 +13,9 @@ from paddle_flashmask_npu.nsa import choice
 from ..harness import DTYPES, normal, to_numpy
 from ..reference import TOLERANCES, assert_close
 from . import reference
+from .harness import MAY_LACK_AN_NSA_KERNEL
 
-pytestmark = pytest.mark.filterwarnings("ignore:Attention is taking the slow portable path")
+pytestmark = MAY_LACK_AN_NSA_KERNEL
 
 HIDDEN = 24
 SMALL = {

@@ -9,9 +9,9 @@ import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.backends.portable import nsa as portable
 
 from ..harness import DTYPES, to_numpy
-from .harness import NAMES, Case, random_case
+from .harness import MAY_LACK_AN_NSA_KERNEL, NAMES, Case, random_case
 
-pytestmark = pytest.mark.filterwarnings("ignore:Attention is taking the slow portable path")
+pytestmark = MAY_LACK_AN_NSA_KERNEL
 
 
 def check_random_case(backend, data, longest):

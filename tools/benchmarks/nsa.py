@@ -8,6 +8,7 @@ case for the caches: neighbouring queries of a trained model share many more blo
 """
 
 import argparse
+import math
 import statistics
 import timeit
 
@@ -17,40 +18,51 @@ from timing import median_ratio
 
 import paddle_flashmask_npu as fm
 
-HEADS, BLOCK_SIZE, BLOCK_COUNT = 16, 64, 16
+HEADS = 16
+BLOCK_SIZE = 64
+BLOCK_COUNT = 16
 
 
-def random_lists(rng, tokens):
-    blocks, own = np.arange(max(-(-tokens // BLOCK_SIZE), BLOCK_COUNT)), np.arange(tokens)[:, None] // BLOCK_SIZE
-    ranks = rng.random((tokens, len(blocks)), np.float32) - ((blocks == 0) | (blocks >= own - 1)) + 3 * (blocks > own)
-    lists = ranks.argpartition(BLOCK_COUNT - 1)[:, :BLOCK_COUNT]
-    return paddle.to_tensor(np.where(lists <= own, lists, -1).astype(np.int32)[:, None])
+def random_block_indices(rng, tokens):
+    """Return int32 ``[tokens, 1, BLOCK_COUNT]``: the first block, the latest two, and random earlier ones."""
+    blocks = np.arange(max(math.ceil(tokens / BLOCK_SIZE), BLOCK_COUNT))
+    own_block = np.arange(tokens)[:, None] // BLOCK_SIZE
+    always_chosen = (blocks == 0) | (blocks >= own_block - 1)
+    # The blocks with the lowest ranks are taken, and a later block ranks behind every visible one.
+    ranks = rng.random((tokens, len(blocks)), np.float32) - always_chosen + 3 * (blocks > own_block)
+    chosen = ranks.argpartition(BLOCK_COUNT - 1)[:, :BLOCK_COUNT]
+    return paddle.to_tensor(np.where(chosen <= own_block, chosen, -1).astype(np.int32)[:, None])
 
 
 def both_passes(attend, inputs, grad_out):
+    """Return a function that runs ``attend`` forward and backward."""
     return lambda: paddle.grad([attend(*inputs)], inputs, [grad_out])
 
 
 def contenders(tokens, dim, value_dim, dtype, with_layer):
-    rng, bounds = np.random.default_rng(0), [0, tokens]
+    """Return the name of each thing to time, with the function that runs it once."""
+    rng = np.random.default_rng(0)
+    bounds = [0, tokens]
 
     def normal(*shape):
         return paddle.to_tensor(rng.standard_normal((tokens, *shape), np.float32), stop_gradient=False).astype(dtype)
 
-    def dense(*inputs):
-        return fm.varlen_attention(*inputs, bounds, bounds, causal=True)
+    inputs = [normal(HEADS, dim), normal(1, dim), normal(1, value_dim)]
+    grad_out = normal(HEADS, value_dim)
+    block_indices = random_block_indices(rng, tokens)
 
-    def selected(*inputs):
-        return fm.nsa_selected_attention(*inputs, lists, bounds, bounds, block_size=BLOCK_SIZE)
+    def dense(query, key, value):
+        return fm.varlen_attention(query, key, value, bounds, bounds, causal=True)
 
-    inputs, grad_out = [normal(HEADS, dim), normal(1, dim), normal(1, value_dim)], normal(HEADS, value_dim)
-    lists = random_lists(rng, tokens)
-    runs = {"dense causal": both_passes(dense, inputs, grad_out), "selected": both_passes(selected, inputs, grad_out)}
+    def selected(query, key, value):
+        return fm.nsa_selected_attention(query, key, value, block_indices, bounds, bounds, block_size=BLOCK_SIZE)
+
+    timed = {"dense causal": both_passes(dense, inputs, grad_out), "selected": both_passes(selected, inputs, grad_out)}
     if with_layer:
-        # Narrow, because the projections would cost any attention layer the same.
-        layer, states = fm.NativeSparseAttention(64, HEADS, head_dim=dim, value_dim=value_dim), normal(64)
-        runs["whole layer"] = both_passes(layer, [states], normal(64))
-    return runs
+        hidden_size = 64  # It is narrow, because the projections would cost any attention layer the same.
+        layer = fm.NativeSparseAttention(hidden_size, HEADS, head_dim=dim, value_dim=value_dim)
+        timed["whole layer"] = both_passes(layer, [normal(hidden_size)], normal(hidden_size))
+    return timed
 
 
 def main():
@@ -61,10 +73,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--layer", action="store_true", help="also time NativeSparseAttention")
     given = parser.parse_args()
-    runs = contenders(given.tokens, *given.dims, given.dtype, given.layer)
-    # In turn, and with no round to warm up, as a call takes seconds. The first use of anything counts against NSA.
-    rounds = [{name: timeit.timeit(run, number=1) for name, run in reversed(runs.items())} for _ in range(given.rounds)]
-    seconds = {name: [times[name] for times in rounds] for name in runs}
+    timed = contenders(given.tokens, *given.dims, given.dtype, given.layer)
+    # They take turns, with no round to warm up, as a call takes seconds. NSA goes first, so it pays for any first use.
+    seconds = {name: [] for name in timed}
+    for _ in range(given.rounds):
+        for name, work in reversed(timed.items()):
+            seconds[name].append(timeit.timeit(work, number=1))
     print(f"{given.tokens} tokens, {HEADS} heads on 1, {BLOCK_COUNT} blocks of {BLOCK_SIZE}, {given.dtype}")
     for name, times in seconds.items():
         print(f"{name:14} {statistics.median(times):7.2f} s {median_ratio(seconds['dense causal'], times):6.2f}x")
