@@ -105,7 +105,8 @@ def _steps(start: int, length: int, heads: int, sizes: BlockSizes) -> Iterator[s
         return MAX_STEP_WEIGHTS // (heads * int(sizes.num_compressed(end)))
 
     while start < length:
-        most_rows = min(start, rows_that_fit(start))
+        # Short steps near a document's start keep the last step's padding small beside the document's own work.
+        most_rows = min(start // 8, rows_that_fit(start))
         rows = max(1, min(most_rows, rows_that_fit(start + most_rows)))
         yield slice(start, start + rows)
         start += rows
