@@ -32,7 +32,7 @@ def run(family: str, lengths: list[int], output: Path | None) -> int:
 def _draw_as_text(mask: FlashMask) -> str:
     """Return a picture of the mask that fits the terminal, with a legend under it."""
     is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
-    hidden, *partly_visible, visible = _UNICODE_SHADES if is_unicode else _ASCII_SHADES
+    hidden, *partly_visible, visible = list(_UNICODE_SHADES if is_unicode else _ASCII_SHADES)
     # A character is about twice as tall as it is wide, so a pixel takes two.
     pixel_of_level = [f"{hidden} ", *(shade * 2 for shade in partly_visible), visible * 2]
     side = max(1, min(_MAX_PIXELS, shutil.get_terminal_size().columns // 2))

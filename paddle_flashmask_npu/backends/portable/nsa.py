@@ -124,12 +124,12 @@ class _Steps:
         def upload(values: ArrayLike) -> Tensor:
             return on_device(np.array(values, np.int64), query.place)
 
-        # These broadcast to [rows, kv heads, slots, keys of a block].
         self._block_indices = selection.block_indices
-        self._first_key = upload(selection.first_key[:, None, None, None])
-        self._key_limit = upload(selection.key_limit[:, None, None, None])
-        self._kv_head = upload(np.arange(kv_heads)[:, None, None])
         self._offset_in_block = upload(np.arange(keys_per_block))
+        # These broadcast to [rows, kv heads, n].
+        self._first_key = upload(selection.first_key[:, None, None])
+        self._key_limit = upload(selection.key_limit[:, None, None])
+        self._kv_head = upload(np.arange(kv_heads)[:, None])
         # These are tensors because the NPU multiplies integers by a Python number in float32.
         self._block_size = upload([selection.block_size])
         self._kv_heads = upload([kv_heads])
@@ -145,14 +145,14 @@ class _Steps:
         first_key = self._first_key[rows]
         key_limit = self._key_limit[rows]
         for slots in self._slot_slices:
-            blocks = self._block_indices[rows, :, slots].astype("int64").unsqueeze(-1)
-            block_starts = first_key + blocks * self._block_size
+            blocks = self._block_indices[rows, :, slots].astype("int64")
+            block_starts = (first_key + blocks * self._block_size).unsqueeze(-1)
             for offsets in self._offset_slices:
-                keys = block_starts + self._offset_in_block[offsets]
+                keys = (block_starts + self._offset_in_block[offsets]).flatten(2)
                 is_visible = (keys >= first_key) & (keys < key_limit)
                 own_rows = keys * self._kv_heads + self._kv_head
                 table_rows = paddle.where(is_visible, own_rows, self._zero_row.expand(keys.shape))
-                yield table_rows.flatten(2), is_visible.flatten(2).unsqueeze(2)
+                yield table_rows, is_visible.unsqueeze(2)
 
 
 def _slices(length: int, size: int) -> list[slice]:
