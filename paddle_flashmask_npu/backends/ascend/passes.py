@@ -246,8 +246,9 @@ def _finite_keys(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     value = value.astype("float32")
     is_broken = ~(key.isfinite().all(axis=-1) & value.isfinite().all(axis=-1))
     poison = masked_fill(full(is_broken.shape, 0, paddle.float32, key.place), is_broken, float("nan"))
-    key = masked_fill(key, is_broken.unsqueeze(-1), 0)
-    value = masked_fill(value, is_broken.unsqueeze(-1), 0)
+    is_broken = is_broken.unsqueeze(-1)
+    key = masked_fill(key, is_broken, 0)
+    value = masked_fill(value, is_broken, 0)
     return key.astype(dtype), value.astype(dtype), poison
 
 
