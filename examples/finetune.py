@@ -4,17 +4,21 @@
     python -m paddle.distributed.launch --nproc_per_node 2 examples/finetune.py data.jsonl --context-parallel 2
 
 Each line of the file is {"text": ...}, which is trained on whole, or {"prompt": ..., "response": ...} or
-{"messages": [{"role": ..., "content": ...}, ...]}, of which only the last reply is.
+{"messages": [{"role": ..., "content": ...}, ...]}, of which every reply of the assistant is.
 """
 
 import argparse
 import json
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
+from os.path import commonprefix
 from pathlib import Path
 
 import paddle
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+from jinja2 import TemplateError
 from jinja2.sandbox import SandboxedEnvironment
 from tokenizers import Tokenizer
 
@@ -23,6 +27,7 @@ from paddle_flashmask_npu import integrations
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRAINERS = ("paddlenlp", "paddleformers")
+WEIGHT_INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "chat_template.*")
 
 
@@ -43,10 +48,22 @@ def parse_arguments(argv):
 
 
 def model_folder(name):
-    """Return the model's local folder. We download it, as the trainers' loaders look for a name on other hubs."""
+    """Return the model's local folder. We download it, as the trainers' loaders look for a name on other hubs.
+
+    Each file is asked for by name, since some mirrors serve a model's files and not their listing.
+    """
     if Path(name).is_dir():
         return Path(name)
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"]))
+    folder = Path(hf_hub_download(name, "config.json")).parent
+    for optional in ("generation_config.json", "chat_template.jinja", WEIGHT_INDEX):
+        with suppress(EntryNotFoundError):
+            hf_hub_download(name, optional)
+    weights = {"model.safetensors"}
+    if (folder / WEIGHT_INDEX).exists():
+        weights = set(json.loads((folder / WEIGHT_INDEX).read_text(encoding="utf-8"))["weight_map"].values())
+    for required in ("tokenizer.json", "tokenizer_config.json", *sorted(weights)):
+        hf_hub_download(name, required)
+    return folder
 
 
 def load_model(trainer, folder):
@@ -95,29 +112,56 @@ class JsonLines(paddle.io.Dataset):
             if not line.strip():
                 continue
             try:
-                self.samples.append(self.read(json.loads(line)))
-            except (KeyError, TypeError, ValueError) as error:
+                self.samples += self.read(json.loads(line))
+            except (KeyError, TypeError, ValueError, TemplateError) as error:
                 raise SystemExit(f"{path}:{number} needs text, messages, or prompt and response: {error!r}") from None
 
     def read(self, record):
-        """Return the sample for one line of the file."""
+        """Return the samples for one line of the file."""
         if "text" in record:
-            return {"input_ids": self.tokenizer.encode(record["text"] + self.special_tokens["eos_token"]).ids}
+            return [{"input_ids": self.tokenizer.encode(record["text"] + self.special_tokens["eos_token"]).ids}]
         messages = record.get("messages") or [
             {"role": "user", "content": record["prompt"]},
             {"role": "assistant", "content": record["response"]},
         ]
-        prompt_length = len(self.chat_ids(messages[:-1], add_generation_prompt=True))
-        return {"input_ids": self.chat_ids(messages, add_generation_prompt=False), "prompt_length": prompt_length}
+        return [self.chat_sample(text, replies) for text, replies in self.chat_texts(messages)]
 
-    def chat_ids(self, messages, add_generation_prompt):
-        """Return the token ids of these messages, written out with the model's chat template."""
+    def chat_texts(self, messages):
+        """Yield a chat's text, with the range of characters of each reply in it.
+
+        Most chats give one text. Some templates rewrite earlier turns, for example to drop their reasoning. A new text
+        then begins, so that each reply follows what the model would have seen when it wrote that reply.
+        """
+        text = ""
+        replies = []
+        for i, message in enumerate(messages):
+            if message["role"] != "assistant":
+                continue
+            prompt = self.render(messages[:i], add_generation_prompt=True)
+            answered = self.render(messages[: i + 1], add_generation_prompt=False)
+            if not answered.startswith(text):
+                yield text, replies
+                replies = []
+            text = answered
+            start = len(commonprefix([prompt, text]))  # noqa: RUF071 (these are texts, not paths)
+            replies.append(range(start, len(text)))
+        if not replies:
+            raise ValueError("no message has the role assistant")
+        yield text, replies
+
+    def chat_sample(self, text, replies):
+        """Return a sample that trains on each token whose last character lies in one of the replies."""
+        encoding = self.tokenizer.encode(text, add_special_tokens=False)
+        in_reply = [any(stop - 1 in reply for reply in replies) for _, stop in encoding.offsets]
+        return {"input_ids": encoding.ids, "assistant_masks": in_reply}
+
+    def render(self, messages, add_generation_prompt):
+        """Return these messages, written out with the model's chat template."""
         if not self.template:
             raise ValueError("this model has no chat template, so it takes only text")
-        text = self.template.render(
+        return self.template.render(
             messages=messages, add_generation_prompt=add_generation_prompt, **self.special_tokens
         )
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
 
     def __len__(self):
         return len(self.samples)

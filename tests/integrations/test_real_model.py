@@ -2,7 +2,6 @@
 
 import json
 import runpy
-from pathlib import Path
 
 import numpy as np
 import paddle
@@ -15,19 +14,21 @@ pytestmark = pytest.mark.slow
 example = runpy.run_path(str(ROOT / "examples" / "finetune.py"))
 RECORDS = [
     {"prompt": "Name a colour.", "response": "Flashmask green."},
-    {"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Packed greetings."}]},
+    {
+        "messages": [
+            {"role": "user", "content": "Hello"},
+            {"role": "assistant", "content": "Packed greetings."},
+            {"role": "user", "content": "再见"},
+            {"role": "assistant", "content": "再见!"},
+        ]
+    },
     {"text": "Rows are packed end to end."},
 ]
 
 
 @pytest.fixture(scope="module")
 def folder():
-    """By name, since some mirrors serve a model's files and not their listing."""
-    from huggingface_hub import hf_hub_download
-
-    names = "config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
-    paths = [hf_hub_download(example["DEFAULT_MODEL"], name) for name in names]
-    return Path(paths[0]).parent
+    return example["model_folder"](example["DEFAULT_MODEL"])
 
 
 @pytest.fixture
@@ -61,7 +62,29 @@ def test_the_example_trains_only_on_replies(folder, data):
     dataset = example["JsonLines"](data, folder)
     labels = packed(dataset.samples)["labels"].numpy()[0]
     text = dataset.tokenizer.decode(labels[np.flatnonzero(labels >= 0)], skip_special_tokens=False)
-    assert text == "Flashmask green.<|im_end|>\nPacked greetings.<|im_end|>\nows are packed end to end.<|im_end|>"
+    assert text.split("<|im_end|>\n") == [
+        "Flashmask green.",
+        "Packed greetings.",
+        "再见!",
+        "ows are packed end to end.<|im_end|>",
+    ]
     data.write_text('{"text": "Fine."}\n{"question": "What?"}\n')
     with pytest.raises(SystemExit, match=r"data\.jsonl:2 needs text"):
         example["JsonLines"](data, folder)
+
+
+def test_the_example_downloads_every_shard_by_name(tmp_path, monkeypatch):
+    index = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors", "c": "1.safetensors"}})
+    hub = dict.fromkeys(
+        ["config.json", "tokenizer.json", "tokenizer_config.json", "1.safetensors", "2.safetensors"], ""
+    )
+    hub["model.safetensors.index.json"] = index
+
+    def download(model, name):
+        if name not in hub:
+            raise example["EntryNotFoundError"](name)
+        (tmp_path / name).write_text(hub[name])
+        return tmp_path / name
+
+    monkeypatch.setitem(example["model_folder"].__globals__, "hf_hub_download", download)
+    assert {path.name for path in example["model_folder"]("some/model").iterdir()} == hub.keys()
