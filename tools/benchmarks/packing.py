@@ -2,11 +2,14 @@
 
     python tools/benchmarks/packing.py [--growth]
 
+It also gives the fill, the time and the peak memory of `pack_stream`, on streams of two lengths.
+
 `--growth` measures instead what ten times the tokens cost in packing, padding, the collator and the mask builders.
 """
 
 import argparse
 import time
+import tracemalloc
 from bisect import bisect_left, insort
 from collections import defaultdict
 from functools import partial
@@ -53,6 +56,29 @@ def measure(pack, lengths, capacity):
     return f"{lengths.sum() / (capacity * len(rows)):7.2%} full in {time.perf_counter() - start:4.2f} s"
 
 
+def measure_stream(documents, capacity=4096):
+    """Return a line on `pack_stream` over fresh arrays of lognormal(6, 1.1) lengths. The time includes making them."""
+
+    def fill():
+        rng = np.random.default_rng(0)
+        samples = (np.ones(1 + int(rng.lognormal(6, 1.1)), np.int64) for _ in range(documents))
+        rows = 0
+        tokens = 0
+        for row in fm.pack_stream(samples, capacity, too_long="split"):
+            rows += 1
+            tokens += sum(map(len, row))
+        return tokens / (capacity * rows)
+
+    start = time.perf_counter()
+    share = fill()
+    seconds = time.perf_counter() - start
+    tracemalloc.start()  # Tracing is slow, so it gets a pass of its own.
+    fill()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return f"rows of {capacity:5}   {share:7.2%} full in {seconds:4.2f} s, at most {peak / 2**20:.1f} MiB"
+
+
 def data_calls(lengths):
     """Every public function that prepares data, on a batch with one document a row and a fifth of it padding."""
     rows, length, width = len(lengths), lengths[0], lengths[0] * 5 // 4
@@ -68,6 +94,7 @@ def data_calls(lengths):
         "for comparison, NumPy's take": partial(states.flatten(0, 1).numpy().take, indices.numpy(), axis=0),
         "pack_documents": partial(fm.pack_documents, lengths, 32768),
         "PackedBatchSampler, one epoch": lambda: list(fm.PackedBatchSampler(lengths, 32768)),
+        "pack_stream": lambda: list(fm.pack_stream(samples, 32768)),
         "prepare_flashmask_inputs": partial(fm.prepare_flashmask_inputs, ids, labels=ids),
         "unpad_input": partial(fm.unpad_input, states, real),
         "pad_input": partial(fm.pad_input, tokens, indices, rows, width),
@@ -97,6 +124,8 @@ def main():
         lengths = draw(np.random.default_rng(0), arguments.documents).clip(16, capacity).astype(np.int64)
         peer, ours = (measure(pack, lengths, capacity) for pack in (best_fit_decreasing, fm.pack_documents))
         print(f"{name:33} rows of {capacity:5}   best fit {peer}   ours {ours}")
+    for documents in (arguments.documents // 100, arguments.documents // 10):
+        print(f"{f'a stream of {documents}: lognormal(6, 1.1)':40} {measure_stream(documents)}")
 
 
 if __name__ == "__main__":
