@@ -12,7 +12,9 @@ from paddle import Tensor, nn
 from .. import backends
 from .._core.checks import MAX_HEAD_DIM, MAX_TOKENS, check_bool, check_float, check_int
 from .._core.paddle_compat import DType, autocast_dtype, same_place
-from .._core.tensors import FLOAT_DTYPES, masked_fill, on_device, without_autocast
+from .._core.rows import gather_rows
+from .._core.slices import pad
+from .._core.tensors import FLOAT_DTYPES, on_device, without_autocast
 from ..attention import flashmask_attention, varlen_attention
 from ..backends.nsa_contract import Selection, key_ranges
 from ..masks.varlen import checked_cu_seqlens
@@ -237,9 +239,14 @@ class NativeSparseAttention(nn.Layer):
 
 def _zero_past_documents(states: Tensor, layout: DocumentLayout) -> Tensor:
     """Zero the rows of ``[tokens, n]`` that lie past the last document, and their gradients, even if they are NaN."""
-    if layout.bounds[-1] == states.shape[0]:
+    tokens = states.shape[0]
+    in_documents = int(layout.bounds[-1])
+    if in_documents == tokens:
         return states
-    return masked_fill(states, on_device(layout.positions[:, None] < 0, states.place), 0)
+    # Those rows are gathered from appended zeros. On Paddle 3.0, the gradient of `where` would let a NaN through.
+    with_zeros = pad(states, 0, 2 * tokens - in_documents)
+    rows = np.concatenate([np.arange(in_documents), np.arange(tokens, with_zeros.shape[0])])
+    return gather_rows(with_zeros, on_device(rows, states.place))
 
 
 def _split_branches(projected: Tensor, heads: int) -> list[Tensor]:
