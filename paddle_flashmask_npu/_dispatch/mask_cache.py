@@ -12,7 +12,8 @@ import numpy as np
 from .._core.arrays import Ints
 from .._core.checks import check_bool
 from ..masks import FlashMask, families
-from ..masks.encoding import checked_indices, is_lower_triangular
+from ..masks.encoding import checked_indices
+from ..masks.flashmask import hides_later_keys
 from ..masks.positions import Positions
 from ..masks.varlen import varlen_mask
 from ..masks.windows import window_sides
@@ -28,7 +29,7 @@ def given_mask(indices: Any, causal: Any, window_size: Any, num_queries: int, nu
 
     if isinstance(indices, FlashMask):
         mask = indices.with_window(window_size)
-        if causal and not _hides_later_keys(mask):
+        if causal and not hides_later_keys(mask):
             raise ValueError(
                 "causal=True contradicts this FlashMask, in which rows see later keys; "
                 "leave causal out, or pass mask.with_window((None, 0))"
@@ -51,10 +52,6 @@ def given_varlen_mask(
     """Return the mask and the positions of packed sequences, from their checked int64 cumulative lengths."""
     bounds = np.stack([query_bounds, key_bounds]).tobytes()
     return _varlen_mask(bounds, num_queries, num_keys, check_bool("causal", causal), window_sides(window_size))
-
-
-def _hides_later_keys(mask: FlashMask) -> bool:
-    return mask.derived("lower", lambda: is_lower_triangular(mask.starts, mask.ends, mask.num_queries))
 
 
 @lru_cache(_MASKS_KEPT)

@@ -7,6 +7,7 @@ import numpy as np
 
 from .._core.checks import check_bool, check_choice, check_int
 from ..masks import FlashMask
+from ..masks.flashmask import stored_bytes
 from ..masks.tiles import live_stretches
 from .registry import DEVICE_OF_BACKEND, load
 
@@ -109,7 +110,7 @@ def explain_tiles(request: ExplainRequest, *, block_m: int, block_n: int, launch
         calls=tiles if launch_per_tile else 1,
         computed_pairs=int(rows @ columns),
         visible_pairs=mask.visible_pairs,
-        mask_bytes=mask.starts.nbytes + mask.ends.nbytes,
+        mask_bytes=stored_bytes(mask),
     )
 
 

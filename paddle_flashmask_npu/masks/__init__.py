@@ -17,6 +17,7 @@ from .families import (
     sliding_window,
 )
 from .flashmask import FlashMask
+from .trees import tree
 
 __all__ = [
     "FlashMask",
@@ -35,4 +36,5 @@ __all__ = [
     "shared_question",
     "sliding_window",
     "stack",
+    "tree",
 ]

@@ -6,8 +6,9 @@ import numpy as np
 
 from .._core.arrays import Ints
 from .._core.checks import MAX_TOKENS, check_iterable
-from .flashmask import FlashMask, from_runs
-from .intervals import each_run
+from .flashmask import FlashMask, column_runs, column_sources, from_column_runs, from_runs
+from .intervals import FEW_RUNS, each_run
+from .ragged import ColumnRuns, check_run_count, collect, offsets_of
 
 
 def join(masks: Iterable[FlashMask]) -> FlashMask:
@@ -37,14 +38,20 @@ def join(masks: Iterable[FlashMask]) -> FlashMask:
     if tokens > MAX_TOKENS:
         raise ValueError(f"masks add up to {tokens} tokens; a sequence has at most {MAX_TOKENS}")
 
-    slots = max(part.starts.shape[2] for part in parts)
+    causal = all(part._prefers_causal for part in parts)
+    slots = max(part.max_runs for part in parts)
+    if slots > FEW_RUNS:
+        first_rows = offsets_of(np.array([part.num_queries for part in parts]))
+        sources = [column_sources(part, batch, heads) for part in parts]
+        return _concatenate_many(parts, sources, first_rows[:-1], int(first_rows[-1]), axis=2, causal=causal)
+
     shifted_bounds = []
     rows_so_far = 0
     for part in parts:
         shifted_bounds.append(_widened_bounds(part, batch, heads, slots) + rows_so_far)
         rows_so_far += part.num_queries
     starts, ends = np.concatenate(shifted_bounds, axis=-1)
-    return from_runs(each_run(starts, ends), rows_so_far, causal=all(part._prefers_causal for part in parts))
+    return from_runs(each_run(starts, ends), rows_so_far, causal=causal)
 
 
 def stack(masks: Iterable[FlashMask]) -> FlashMask:
@@ -69,10 +76,44 @@ def stack(masks: Iterable[FlashMask]) -> FlashMask:
     if len(sizes) > 1:
         raise ValueError(f"masks must have the same (queries, keys) to be stacked, got {sizes[0]} and {sizes[1]}")
     heads = _common_size(parts, axis=1, what="head count")
-    slots = max(part.starts.shape[2] for part in parts)
+    causal = all(part._prefers_causal for part in parts)
+    slots = max(part.max_runs for part in parts)
+    if slots > FEW_RUNS:
+        sources = [column_sources(part, part.shape[0], heads) for part in parts]
+        first_rows = np.zeros(len(parts), np.int64)
+        return _concatenate_many(parts, sources, first_rows, parts[0].num_queries, axis=0, causal=causal)
+
     bounds = [_widened_bounds(part, part.shape[0], heads, slots) for part in parts]
     starts, ends = np.concatenate(bounds, axis=1)
-    return from_runs(each_run(starts, ends), parts[0].num_queries, causal=all(part._prefers_causal for part in parts))
+    return from_runs(each_run(starts, ends), parts[0].num_queries, causal=causal)
+
+
+def _concatenate_many(
+    parts: list[FlashMask], sources: list[Ints], first_rows: Ints, num_queries: int, *, axis: int, causal: bool
+) -> FlashMask:
+    """Return the mask whose columns are those of the parts, which may have any number of runs.
+
+    Args:
+        parts: The masks.
+        sources: For each part, the columns to take from it, as ``[batch, heads, keys]``.
+        first_rows: For each part, how far down its runs move.
+        num_queries: The result's rows.
+        axis: The axis of ``sources`` along which the parts follow each other.
+        causal: Whether the result's export tries the causal encodings first.
+    """
+    own_runs = [column_runs(part) for part in parts]
+    check_run_count(sum(int(runs.counts()[own].sum()) for runs, own in zip(own_runs, sources, strict=True)))
+    moved = list(zip(own_runs, first_rows.tolist(), strict=True))
+    all_runs = ColumnRuns(
+        offsets=offsets_of(np.concatenate([runs.counts() for runs in own_runs])),
+        starts=np.concatenate([runs.starts + first_row for runs, first_row in moved]),
+        ends=np.concatenate([runs.ends + first_row for runs, first_row in moved]),
+    )
+    first_columns = offsets_of(np.array([len(runs.offsets) - 1 for runs in own_runs]))[:-1]
+    columns = np.concatenate([own + first for own, first in zip(sources, first_columns, strict=True)], axis=axis)
+    batch, heads, keys = columns.shape
+    runs = collect(all_runs.parts(columns.ravel()), columns.size)
+    return from_column_runs(runs, (batch, heads, num_queries, keys), causal)
 
 
 def _checked_masks(masks: Iterable[FlashMask]) -> list[FlashMask]:
@@ -94,7 +135,7 @@ def _common_size(parts: list[FlashMask], axis: int, what: str) -> int:
 
 def _widened_bounds(mask: FlashMask, batch: int, heads: int, slots: int) -> Ints:
     """Return a mask's starts and ends as ``[2, batch, heads, slots, keys]``, with empty runs in the added slots."""
-    own_slots = mask.starts.shape[2]
+    own_slots = mask.max_runs
     bounds = np.zeros((2, batch, heads, slots, mask.num_keys), np.int32)
     bounds[0, :, :, :own_slots] = mask.starts
     bounds[1, :, :, :own_slots] = mask.ends

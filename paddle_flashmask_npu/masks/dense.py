@@ -1,4 +1,4 @@
-"""Dense boolean masks, to and from runs."""
+"""Dense boolean masks: their checks, and how runs are written out as one. `scanning` goes the other way."""
 
 import math
 from collections.abc import Sequence
@@ -6,10 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._core.arrays import Ints
 from .._core.checks import MAX_DENSE_CELLS, MAX_TOKENS, host_array
-from .encoding import MAX_HIDDEN_RUNS, no_encoding_error
-from .intervals import Run, each_run
+from .ragged import ColumnRuns
 
 
 def check_dense_size(shape: Sequence[int]) -> None:
@@ -17,7 +15,7 @@ def check_dense_size(shape: Sequence[int]) -> None:
     if math.prod(shape) > MAX_DENSE_CELLS or max(shape, default=0) > MAX_TOKENS:
         raise ValueError(
             f"a dense mask has at most {MAX_DENSE_CELLS} cells and {MAX_TOKENS} tokens, and one of shape "
-            f"{list(shape)} has more; use the builders in paddle_flashmask_npu.masks, FlashMask.slice or FlashMask.plot"
+            f"{list(shape)} has more; use FlashMask.from_function, FlashMask.slice or FlashMask.plot"
         )
 
 
@@ -42,34 +40,14 @@ def checked_dense(visible: ArrayLike) -> NDArray[np.bool_]:
     return array
 
 
-def runs_of_dense(visible: NDArray[np.bool_]) -> list[Run]:
-    """Return the runs of a ``[batch, heads, queries, keys]`` mask. Raise if a column has more than two hidden runs.
-
-    An edge is a row at which a column changes between visible and hidden. The column ``1 0 0 1 1`` has the edges 1 and
-    3. With 0 before them and the row count after them, they pair up as the runs [0, 1), [3, 5) and [5, 5).
-    """
-    batch, heads, queries, keys = visible.shape
-    # With a visible row added at each end, every hidden run has an edge at its start and one at its end.
-    framed = np.pad(visible, ((0, 0), (0, 0), (1, 1), (0, 0)), constant_values=True)
-    is_edge = framed[:, :, 1:] != framed[:, :, :-1]
-    edge_counts = is_edge.sum(axis=2)
-    max_edges = 2 * MAX_HIDDEN_RUNS
-    if (edge_counts > max_edges).any():
-        raise no_encoding_error(edge_counts // 2)
-
-    edges = np.full((batch, heads, keys, max_edges), queries, np.int32)
-    used_slots = np.arange(max_edges) < edge_counts[..., None]
-    edges[used_slots] = np.nonzero(is_edge.swapaxes(2, 3))[3]
-    return [(0, edges[..., 0]), (edges[..., 1], edges[..., 2]), (edges[..., 3], queries)]
-
-
-def dense_of_runs(starts: Ints, ends: Ints, num_queries: int) -> NDArray[np.bool_]:
-    """Return ``[batch, heads, runs, keys]`` runs as a boolean ``[batch, heads, queries, keys]``."""
-    batch, heads, _, keys = starts.shape
-    shape = (batch, heads, num_queries, keys)
+def dense_of_runs(runs: ColumnRuns, shape: tuple[int, int, int, int]) -> NDArray[np.bool_]:
+    """Return a mask's runs as booleans of its shape, ``[batch, heads, queries, keys]``."""
     check_dense_size(shape)
-    rows = np.arange(num_queries, dtype=np.int32)[:, None]
-    visible = np.zeros(shape, np.bool_)
-    for start, end in each_run(starts, ends):
-        visible |= (start[:, :, None] <= rows) & (rows < end[:, :, None])
-    return visible
+    batch, heads, queries, keys = shape
+    # A row is visible if an odd number of starts and ends lie at or above it.
+    is_edge = np.zeros((batch * heads, queries + 1, keys), np.bool_)
+    for part in runs.parts():
+        plane, key = np.divmod(part.column, keys)
+        is_edge[plane, part.start, key] = True
+        is_edge[plane, part.end, key] = True
+    return np.logical_xor.accumulate(is_edge[:, :queries], axis=1).reshape(shape)

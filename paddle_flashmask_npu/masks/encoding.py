@@ -88,15 +88,18 @@ def _move_empty_to_end(start: Ints, end: Ints, num_queries: int) -> tuple[Ints, 
 
 
 def is_lower_triangular(starts: Ints, ends: Ints, num_queries: int) -> bool:
-    """Say whether runs in normal form let no row see a key to the right of the bottom-right diagonal."""
-    diagonal = diagonal_rows(num_queries, starts.shape[3])
-    seen_by_nobody = ends[:, :, 0] == 0
-    return bool(((starts[:, :, 0] >= diagonal) | seen_by_nobody).all())
+    """Say whether no row sees a key to the right of the bottom-right diagonal.
+
+    The arrays are ``[batch, heads, keys]``: where each column's first run starts, and where any of its runs ends.
+    Both are 0 for a column with no run.
+    """
+    diagonal = diagonal_rows(num_queries, starts.shape[2])
+    return bool(((starts >= diagonal) | (ends == 0)).all())
 
 
 def encode_causal(starts: Ints, ends: Ints, num_queries: int) -> Ints | None:
     """Return the narrowest indices that mean these runs with ``causal=True``, or None if no indices do."""
-    if not is_lower_triangular(starts, ends, num_queries):
+    if not is_lower_triangular(starts[:, :, 0], ends[:, :, 0], num_queries):
         return None
     diagonal = diagonal_rows(num_queries, starts.shape[3])
     hidden_starts, hidden_ends = hidden_runs(starts, ends, diagonal, num_queries)
@@ -136,5 +139,6 @@ def no_encoding_error(hidden_counts: Ints) -> ValueError:
     column, batch, head = np.argwhere(hidden_counts.transpose(2, 0, 1) > MAX_HIDDEN_RUNS)[0]
     return ValueError(
         f"column {column} (batch row {batch}, head {head}) is hidden from {hidden_counts[batch, head, column]} "
-        f"separate runs of rows, and startend_row_indices can hide at most {MAX_HIDDEN_RUNS}"
+        f"separate runs of rows, and startend_row_indices can hide at most {MAX_HIDDEN_RUNS}. Pass the FlashMask "
+        "itself to flashmask_attention in place of the indices, or give to_dense() to code that takes a dense mask"
     )

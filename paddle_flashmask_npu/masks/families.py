@@ -95,7 +95,7 @@ def document(lengths: ArrayLike) -> FlashMask:
          [0 0 1 1 1]
          [0 0 1 1 1]]
     """
-    starts, ends = _document_bounds(_checked_lengths("lengths", lengths))
+    starts, ends = _document_bounds(checked_lengths("lengths", lengths))
     return from_runs([(starts, ends)], len(ends), causal=False)
 
 
@@ -116,7 +116,7 @@ def causal_document(lengths: ArrayLike) -> FlashMask:
          [0 0 1 1 0]
          [0 0 1 1 1]]
     """
-    _, ends = _document_bounds(_checked_lengths("lengths", lengths))
+    _, ends = _document_bounds(checked_lengths("lengths", lengths))
     return _causal_until(ends)
 
 
@@ -145,7 +145,7 @@ def shared_question(documents: Iterable[ArrayLike]) -> FlashMask:
     checked = [integer_list(f"documents[{i}]", lengths) for i, lengths in enumerate(documents)]
 
     # A part is a prompt or an answer.
-    part_lengths = _checked_lengths("documents", np.concatenate(checked) if checked else [])
+    part_lengths = checked_lengths("documents", np.concatenate(checked) if checked else [])
     parts_per_document = np.array([len(lengths) for lengths in checked if len(lengths)], np.int64)
     last_parts = parts_per_document.cumsum() - 1
     prompts = last_parts - parts_per_document + 1
@@ -204,7 +204,7 @@ def causal_blockwise(lengths: ArrayLike) -> FlashMask:
          [0 0 1 1 0]
          [1 1 1 1 1]]
     """
-    lengths = _checked_lengths("lengths", lengths)
+    lengths = checked_lengths("lengths", lengths)
     _, block_ends = _document_bounds(lengths)
     tokens = len(block_ends)
     last_block_start = lengths[:-1].sum()
@@ -256,7 +256,7 @@ def prefix_lm_document(lengths: ArrayLike, prefix_lengths: ArrayLike) -> FlashMa
          [0 0 0 1 0]
          [0 0 0 1 1]]
     """
-    lengths = _checked_lengths("lengths", lengths)
+    lengths = checked_lengths("lengths", lengths)
     prefixes = integer_list("prefix_lengths", prefix_lengths)
     if len(prefixes) != len(lengths):
         raise ValueError(f"prefix_lengths needs one entry for each of {len(lengths)} documents, got {len(prefixes)}")
@@ -383,7 +383,7 @@ def _checked_size(length: int, num_queries: int | None) -> tuple[int, int]:
     return queries, keys
 
 
-def _checked_lengths(name: str, lengths: ArrayLike) -> Ints:
+def checked_lengths(name: str, lengths: ArrayLike) -> Ints:
     """Return a list of lengths as int64, if together they fit in one sequence."""
     checked = integer_list(name, lengths, longest=MAX_TOKENS)
     if checked.sum() > MAX_TOKENS:

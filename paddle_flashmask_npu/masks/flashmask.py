@@ -1,6 +1,6 @@
 """`FlashMask`: who may see whom, as an immutable value on the host."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -11,10 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 from .._core.arrays import Ints
 from .._core.cache import LruCache
 from .._core.checks import MAX_TOKENS, check_bool, check_int, integer_list
-from . import dense, encoding, windows
+from . import algebra, dense, encoding, ragged, ranges, scanning, windows
 from .immutable import Immutable
-from .intervals import Run, each_run, hidden_runs, normal_form
-from .ragged import RunList, list_runs, stack_runs
+from .intervals import FEW_RUNS, Run, each_run, normal_form
+from .ragged import ColumnRuns, RunList
+from .scanning import VisibleFunction
 from .windows import Window, window_sides
 
 if TYPE_CHECKING:
@@ -26,12 +27,19 @@ Choice = slice | ArrayLike | None
 WINDOWS_KEPT = 16
 """A mask keeps this many of its windowed masks, as a model asks for the same few in every layer."""
 
+MAX_STACKED_ENTRIES = 2**27
+"""`FlashMask.starts` and `FlashMask.ends` are built on demand up to this many entries, which is 512 MiB for each."""
+
+MAX_PLANES = 2**16
+"""The most batch rows, and the most heads, that `FlashMask.from_function` takes."""
+
 
 class FlashMask(Immutable):
-    """An attention mask whose size is linear in the number of keys.
+    """An attention mask of any pattern, held as the runs of query rows that see each key column.
 
-    It says which query rows see which key columns. It is immutable NumPy data on the host, which compares and hashes
-    by value, and pickles. The functions in ``fm.masks`` build the common ones.
+    It is immutable NumPy data on the host, which compares and hashes by value, and pickles. The functions in
+    ``fm.masks`` build the common ones, and `from_function`, `from_ranges` and `from_dense` build any other. ``a & b``
+    keeps the pairs that both masks show, ``a | b`` those that either shows, and ``~a`` those that ``a`` hides.
 
     Args:
         startend_row_indices: Paddle's indices, as a tensor, an array or lists of integers: ``[batch, heads, keys, n]``,
@@ -45,9 +53,7 @@ class FlashMask(Immutable):
 
     Attributes:
         shape: ``(batch, heads, queries, keys)``. A batch or head count of 1 serves any number.
-        starts: Read-only int32 ``[batch, heads, runs, keys]``. Row ``i`` sees a column when ``start <= i < end`` for
-            one of the column's runs, of which there are at most three.
-        ends: The ends of those runs, in the same shape.
+        max_runs: The most runs in any column, and at least 1. Paddle's indices give at most 3.
 
     Raises:
         TypeError: If the indices are not integers.
@@ -67,8 +73,9 @@ class FlashMask(Immutable):
     __module__ = "paddle_flashmask_npu.masks"  # Pickles then name the public module, and this file may move.
 
     shape: tuple[int, int, int, int]
-    starts: Ints
-    ends: Ints
+    max_runs: int
+    _many_runs: ColumnRuns | None
+    """The runs, if a column has more than `FEW_RUNS`. Otherwise they are in `_bounds`."""
     _prefers_causal: bool
     """Whether `startend_row_indices` tries the causal encodings first. It changes nothing that a row sees."""
 
@@ -90,13 +97,106 @@ class FlashMask(Immutable):
         self._set_runs(runs, queries, causal)
 
     def _set_runs(self, runs: Iterable[Run], num_queries: int, prefers_causal: bool) -> None:
-        """Give a new mask its contents, as read-only arrays in normal form. Every way to make a mask ends here."""
+        """Give a new mask its contents from a few runs for each column."""
         starts, ends = map(np.ascontiguousarray, normal_form(runs))
-        starts.flags.writeable = False
-        ends.flags.writeable = False
-        batch, heads, _, keys = starts.shape
+        batch, heads, slots, keys = starts.shape
         shape = (batch, heads, num_queries, keys)
-        self.__dict__.update(starts=starts, ends=ends, shape=shape, _prefers_causal=prefers_causal)
+        if slots > FEW_RUNS:
+            self._set_column_runs(ragged.list_runs(starts, ends), shape, prefers_causal)
+            return
+        _freeze(starts, ends)
+        self.__dict__.update(
+            shape=shape, max_runs=slots, _many_runs=None, _bounds=(starts, ends), _prefers_causal=prefers_causal
+        )
+
+    def _set_column_runs(self, runs: ColumnRuns, shape: tuple[int, int, int, int], prefers_causal: bool) -> None:
+        """Give a new mask its contents from any runs. Equal masks end up in the same one of the two forms."""
+        batch, heads, queries, keys = shape
+        max_runs = int(runs.counts().max(initial=1))
+        if max_runs <= FEW_RUNS:
+            self._set_runs(each_run(*ragged.stack_runs(runs, (batch, heads, keys))), queries, prefers_causal)
+            return
+        _freeze(*runs)
+        self.__dict__.update(shape=shape, max_runs=max_runs, _many_runs=runs, _prefers_causal=prefers_causal)
+
+    @classmethod
+    def from_function(
+        cls, visible: VisibleFunction, num_queries: int, num_keys: int | None = None, *, batch: int = 1, heads: int = 1
+    ) -> "FlashMask":
+        """Make a mask from a function that says which pairs are visible, as FlexAttention's ``mask_mod`` does.
+
+        The function is asked about every pair, a few at a time. So memory follows the mask's runs, but time follows
+        ``batch * heads * num_queries * num_keys``.
+
+        Args:
+            visible: ``visible(b, h, i, j)`` gets int64 NumPy arrays of batch rows, heads, query rows and key columns,
+                which broadcast against each other. It returns booleans, True where the query sees the key.
+            num_queries: The number of rows.
+            num_keys: The number of columns. By default the mask is square.
+            batch: The number of batch rows. Leave it at 1 if the function ignores ``b``.
+            heads: The number of heads. Leave it at 1 if the function ignores ``h``.
+
+        Returns:
+            A mask of shape ``(batch, heads, num_queries, num_keys)``.
+
+        Raises:
+            TypeError: If the function doesn't return booleans.
+            ValueError: If its result has the wrong shape, or the mask has more than 2^28 runs in all.
+
+        Example:
+            >>> mask = fm.FlashMask.from_function(lambda b, h, i, j: (j <= i) & ((i - j) % 2 == 0), 4)
+            >>> print(mask.to_dense()[0, 0].astype(int))
+            [[1 0 0 0]
+             [0 1 0 0]
+             [1 0 1 0]
+             [0 1 0 1]]
+        """
+        queries, keys = _checked_sides(num_queries, num_keys)
+        batch = check_int("batch", batch, minimum=1, maximum=MAX_PLANES)
+        heads = check_int("heads", heads, minimum=1, maximum=MAX_PLANES)
+        shape = (batch, heads, queries, keys)
+        return from_column_runs(scanning.scan(scanning.function_reader(visible), shape), shape, causal=True)
+
+    @classmethod
+    def from_ranges(
+        cls,
+        row_ranges: ArrayLike,
+        column_ranges: ArrayLike,
+        num_queries: int,
+        num_keys: int | None = None,
+        *,
+        causal: bool | ArrayLike = False,
+    ) -> "FlashMask":
+        """Make a mask from a union of rectangles, as MagiAttention's slices do. The rectangles may overlap.
+
+        Args:
+            row_ranges: Integers ``[rectangles, 2]``: each rectangle's rows, as a half-open ``(start, end)``.
+            column_ranges: Its columns, in the same form.
+            num_queries: The number of rows.
+            num_keys: The number of columns. By default the mask is square.
+            causal: One flag for all rectangles, or a list with one for each. A causal rectangle hides what lies to the
+                right of the diagonal through its bottom-right corner.
+
+        Returns:
+            A mask of shape ``(1, 1, num_queries, num_keys)``.
+
+        Raises:
+            ValueError: If a range lies outside the mask, the lists differ in length, or the mask has more than 2^28
+                runs in all.
+
+        Example:
+            >>> mask = fm.FlashMask.from_ranges([(0, 2), (2, 4)], [(0, 2), (1, 4)], 4, causal=[False, True])
+            >>> print(mask.to_dense()[0, 0].astype(int))
+            [[1 1 0 0]
+             [1 1 0 0]
+             [0 1 1 0]
+             [0 1 1 1]]
+        """
+        queries, keys = _checked_sides(num_queries, num_keys)
+        rectangles = ranges.checked_rectangles(row_ranges, column_ranges, queries, keys)
+        flags = ranges.checked_causal_flags(causal, len(rectangles.top))
+        runs = ranges.runs_of_rectangles(rectangles, flags, keys)
+        return from_column_runs(runs, (1, 1, queries, keys), causal=bool(flags.any()))
 
     @classmethod
     def from_dense(cls, visible: ArrayLike) -> "FlashMask":
@@ -111,7 +211,7 @@ class FlashMask(Immutable):
 
         Raises:
             TypeError: If ``visible`` is not boolean.
-            ValueError: If a column is hidden from more than two runs of rows. The message names the first such column.
+            ValueError: If it has another number of axes or too many entries, or more than 2^28 runs in all.
 
         Example:
             >>> visible = np.tril(np.ones((3, 3), bool))
@@ -119,7 +219,48 @@ class FlashMask(Immutable):
             True
         """
         array = dense.checked_dense(visible)
-        return from_runs(dense.runs_of_dense(array), array.shape[2], causal=True)
+        batch, heads, queries, keys = array.shape
+        shape = (batch, heads, queries, keys)
+        return from_column_runs(scanning.scan(scanning.dense_reader(array), shape), shape, causal=True)
+
+    @property
+    def starts(self) -> NDArray[np.int32]:
+        """The first row of each run, as a read-only int32 ``[batch, heads, max_runs, keys]``.
+
+        Row ``i`` sees a column when ``start <= i < end`` for one of the column's runs. Those ascend, and the slots that
+        a column doesn't need come last and hold 0.
+
+        Raises:
+            ValueError: If a column has more than three runs and the array would have more than 2^27 entries.
+
+        Example:
+            >>> fm.masks.causal_document([2, 3]).starts.tolist()
+            [[[[0, 1, 2, 3, 4]]]]
+        """
+        return self._bounds[0]
+
+    @property
+    def ends(self) -> NDArray[np.int32]:
+        """One past the last row of each run, in the shape of `starts` and with its limit.
+
+        Example:
+            >>> fm.masks.causal_document([2, 3]).ends.tolist()
+            [[[[2, 2, 5, 5, 5]]]]
+        """
+        return self._bounds[1]
+
+    @cached_property
+    def _bounds(self) -> tuple[Ints, Ints]:
+        """The starts and the ends. A mask of few runs has them from the start, and any other builds them here."""
+        batch, heads, _, keys = self.shape
+        if batch * heads * self.max_runs * keys > MAX_STACKED_ENTRIES:
+            raise ValueError(
+                f"starts and ends have at most {MAX_STACKED_ENTRIES:,} entries each, and this mask's would have the "
+                f"shape {[batch, heads, self.max_runs, keys]}; take them from mask.slice(columns=...), part by part"
+            )
+        starts, ends = ragged.stack_runs(column_runs(self), (batch, heads, keys))
+        _freeze(starts, ends)
+        return starts, ends
 
     @property
     def num_queries(self) -> int:
@@ -149,7 +290,8 @@ class FlashMask(Immutable):
             >>> fm.masks.causal(4).visible_pairs
             10
         """
-        return int((self.ends - self.starts).sum(dtype=np.int64))
+        *_, starts, ends = self._stored_arrays
+        return int(ends.sum(dtype=np.int64) - starts.sum(dtype=np.int64))
 
     @property
     def startend_row_indices(self) -> NDArray[np.int32]:
@@ -158,8 +300,8 @@ class FlashMask(Immutable):
         Pass them on together with `causal`.
 
         Raises:
-            ValueError: If a column is hidden from more than two runs of rows, which the indices can't say. A joined,
-                sliced or windowed mask may have such a column, and the message names the first.
+            ValueError: If a column is hidden from more than two runs of rows, which the indices can't say. The
+                message names the first such column. Attention takes the mask itself, whatever its runs.
 
         Example:
             >>> fm.masks.causal_document([2, 3]).startend_row_indices.tolist()
@@ -167,8 +309,11 @@ class FlashMask(Immutable):
         """
         indices, _ = self._encoding
         if indices is None:
-            _, hidden_ends = hidden_runs(self.starts, self.ends, 0, self.num_queries)
-            raise encoding.no_encoding_error(np.count_nonzero(hidden_ends, axis=2))
+            # A hidden run lies between each two visible ones, and maybe above the first and below the last.
+            runs = column_runs(self)
+            first_start, last_end = runs.first_and_last_rows()
+            hidden_counts = runs.counts() + 1 - (first_start == 0) - (last_end == self.num_queries)
+            raise encoding.no_encoding_error(hidden_counts.reshape(*self.shape[:2], self.num_keys))
         return indices.copy()
 
     @property
@@ -185,6 +330,8 @@ class FlashMask(Immutable):
     @cached_property
     def _encoding(self) -> tuple[Ints | None, bool]:
         """Paddle's indices and causal flag. A mask that no indices mean gives None, and whether it is causal."""
+        if self._many_runs is not None:
+            return None, hides_later_keys(self)
         if self._prefers_causal:
             indices = encoding.encode_causal(self.starts, self.ends, self.num_queries)
             if indices is not None:
@@ -192,7 +339,7 @@ class FlashMask(Immutable):
         indices = encoding.encode_two_way(self.starts, self.ends, self.num_queries)
         if indices is not None:
             return indices, False
-        return None, encoding.is_lower_triangular(self.starts, self.ends, self.num_queries)
+        return None, hides_later_keys(self)
 
     def to_dense(self) -> NDArray[np.bool_]:
         """Write the mask out in full, for a test or a look at a small one.
@@ -207,7 +354,7 @@ class FlashMask(Immutable):
             >>> fm.masks.causal(2).to_dense().tolist()
             [[[[True, False], [True, True]]]]
         """
-        return dense.dense_of_runs(self.starts, self.ends, self.num_queries)
+        return dense.dense_of_runs(column_runs(self), self.shape)
 
     def with_window(self, size: Window | None, *, positions: ArrayLike | None = None) -> "FlashMask":
         """Return this mask without the pairs that lie outside a sliding window.
@@ -224,8 +371,8 @@ class FlashMask(Immutable):
             A mask of the same shape. If only ``positions`` has several batch rows, the mask gets that many.
 
         Raises:
-            ValueError: If a side is negative, if ``positions`` doesn't fit the mask, or if a column would need more
-                than three runs of rows, as when the window cuts into four answers of one prompt.
+            ValueError: If a side is negative, if ``positions`` doesn't fit the mask, or if the result has more than
+                2^28 runs in all.
 
         Example:
             A prompt of two tokens has two answers of one token. Each answer sees the prompt's last token.
@@ -253,15 +400,19 @@ class FlashMask(Immutable):
 
     def _with_column_window(self, sides: tuple[int, int]) -> "FlashMask":
         """Build the mask within a checked ``(left, right)`` window around the diagonal."""
-        runs = windows.cut_to_column_window(each_run(self.starts, self.ends), sides, self.num_queries, self.num_keys)
         prefers_causal = self._prefers_causal or sides[1] == 0
+        if self._many_runs is not None:
+            cut = windows.cut_many_to_column_window(self._many_runs, sides, self.num_queries, self.num_keys)
+            return from_column_runs(cut, self.shape, prefers_causal)
+        runs = windows.cut_to_column_window(each_run(self.starts, self.ends), sides, self.num_queries, self.num_keys)
         return from_runs(runs, self.num_queries, causal=prefers_causal)
 
     def _with_position_window(self, sides: tuple[int, int], position_ids: Ints) -> "FlashMask":
         """Build the mask within a checked ``(left, right)`` window, counted in ``[batch or 1, keys]`` position ids."""
-        starts, ends = windows.cut_to_position_window(self.starts, self.ends, sides, position_ids, self.num_queries)
-        prefers_causal = self._prefers_causal or sides[1] == 0
-        return from_runs(each_run(starts, ends), self.num_queries, causal=prefers_causal)
+        batch, heads, queries, keys = self.shape
+        shape = (max(batch, len(position_ids)), heads, queries, keys)
+        runs = windows.cut_to_position_window(column_runs(self), shape, sides, position_ids)
+        return from_column_runs(runs, shape, causal=self._prefers_causal or sides[1] == 0)
 
     def slice(
         self, rows: Choice = None, columns: Choice = None, *, batch: Choice = None, heads: Choice = None
@@ -288,26 +439,46 @@ class FlashMask(Immutable):
             [[1 0 0]
              [1 1 0]]
         """
-        starts = self.starts
-        ends = self.ends
-        for axis, name, choice in ((3, "columns", columns), (0, "batch", batch), (1, "heads", heads)):
-            if choice is None:
-                continue
-            chosen = _chosen_positions(name, choice, self.shape[axis])
-            if name != "columns" and not chosen.size:
-                raise ValueError(f"{name} must choose at least one of the mask's {self.shape[axis]}, got none")
-            starts = starts.take(chosen, axis)
-            ends = ends.take(chosen, axis)
+        chosen = {}
+        for axis, name, choice in (
+            (3, "columns", columns),
+            (0, "batch", batch),
+            (1, "heads", heads),
+            (2, "rows", rows),
+        ):
+            if choice is not None:
+                chosen[axis] = _chosen_positions(name, choice, self.shape[axis])
+                if axis < 2 and not chosen[axis].size:
+                    raise ValueError(f"{name} must choose at least one of the mask's {self.shape[axis]}, got none")
+        chosen_rows = chosen.pop(2, None)
+        if chosen_rows is not None:
+            _check_rows_ascend(chosen_rows)
+        if self._many_runs is not None:
+            return self._slice_many(self._many_runs, chosen_rows, chosen)
 
-        num_queries = self.num_queries
-        if rows is not None:
-            chosen = _chosen_positions("rows", rows, num_queries)
-            _check_rows_ascend(chosen)
-            # A bound's new row is the number of chosen rows above it.
-            starts = chosen.searchsorted(starts)
-            ends = chosen.searchsorted(ends)
-            num_queries = len(chosen)
-        return from_runs(each_run(starts, ends), num_queries, causal=self._prefers_causal)
+        starts, ends = self._bounds
+        for axis, positions in chosen.items():
+            starts = starts.take(positions, axis)
+            ends = ends.take(positions, axis)
+        if chosen_rows is None:
+            return from_runs(each_run(starts, ends), self.num_queries, causal=self._prefers_causal)
+        # A bound's new row is the number of chosen rows above it.
+        runs = each_run(chosen_rows.searchsorted(starts), chosen_rows.searchsorted(ends))
+        return from_runs(runs, len(chosen_rows), causal=self._prefers_causal)
+
+    def _slice_many(self, runs: ColumnRuns, rows: Ints | None, chosen: dict[int, Ints]) -> "FlashMask":
+        """Do `slice` on many runs. ``chosen`` gives the positions to keep on some of the axes 0, 1 and 3."""
+        batch, heads, keys = (chosen[axis] if axis in chosen else np.arange(self.shape[axis]) for axis in (0, 1, 3))
+        sources = ((batch[:, None] * self.shape[1] + heads)[:, :, None] * self.num_keys + keys).ravel()
+        parts = runs.parts(sources)
+        if rows is None:
+            ragged.check_run_count(int((runs.offsets[sources + 1] - runs.offsets[sources]).sum()))
+        else:
+            parts = (
+                part._replace(start=rows.searchsorted(part.start), end=rows.searchsorted(part.end)) for part in parts
+            )
+        shape = (len(batch), len(heads), self.num_queries if rows is None else len(rows), len(keys))
+        return from_column_runs(ragged.collect(parts, len(sources)), shape, self._prefers_causal)
 
     def plot(
         self, path: str | PathLike[str] | None = None, *, batch: int = 0, head: int = 0, ax: "Axes | None" = None
@@ -336,18 +507,45 @@ class FlashMask(Immutable):
 
         return plot(self, path, batch=batch, head=head, ax=ax)
 
+    def __and__(self, other: "FlashMask") -> "FlashMask":
+        """Return the mask of the pairs that both show. Batch sizes must be equal or 1, and so must head counts."""
+        if not isinstance(other, FlashMask):
+            return NotImplemented
+        return _combine(self, other, algebra.intersection, causal=self._prefers_causal or other._prefers_causal)
+
+    def __or__(self, other: "FlashMask") -> "FlashMask":
+        """Return the mask of the pairs that either shows. Batch sizes must be equal or 1, and so must head counts."""
+        if not isinstance(other, FlashMask):
+            return NotImplemented
+        return _combine(self, other, algebra.union, causal=self._prefers_causal and other._prefers_causal)
+
+    def __invert__(self) -> "FlashMask":
+        """Return the mask of the pairs that this one hides."""
+        runs = column_runs(self)
+        counts = runs.counts()
+        parts = (
+            algebra.complement(runs.between(first, end), np.arange(first, end), self.num_queries)
+            for first, end in ragged.column_groups(counts)
+        )
+        return from_column_runs(ragged.collect(parts, len(counts)), self.shape, causal=False)
+
+    @property
+    def _stored_arrays(self) -> tuple[Ints, ...]:
+        """The arrays that hold the runs, in either form. The last two are the starts and the ends."""
+        return self._many_runs or self._bounds
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, FlashMask):
             return NotImplemented
-        same_runs = np.array_equal(self.starts, other.starts) and np.array_equal(self.ends, other.ends)
-        return self.shape == other.shape and same_runs
+        same_form = self.shape == other.shape and self.max_runs == other.max_runs
+        return same_form and all(map(np.array_equal, self._stored_arrays, other._stored_arrays))
 
     def __hash__(self) -> int:
         return self._hash
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.shape, self.starts.tobytes(), self.ends.tobytes()))
+        return hash((self.shape, *(hash(array.tobytes()) for array in self._stored_arrays)))
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the stored form, which is a promise: each column's number of runs, and the runs end to end.
@@ -355,23 +553,19 @@ class FlashMask(Immutable):
         Columns come in the order of ``[batch, heads, keys]``. What backends derived, which may live on a device, is
         left out.
         """
-        batch, heads, _, keys = self.shape
-        runs = list_runs(self.starts, self.ends)
-        run_counts = np.bincount(runs.column, minlength=batch * heads * keys)
+        runs = column_runs(self)
+        run_counts = runs.counts()
         return {
             "shape": self.shape,
             "run_counts": run_counts.astype(np.min_scalar_type(run_counts.max(initial=0))),
-            "starts": runs.start,
-            "ends": runs.end,
+            "starts": runs.starts,
+            "ends": runs.ends,
             "prefers_causal": self._prefers_causal,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        batch, heads, queries, keys = state["shape"]
-        columns = np.arange(batch * heads * keys).repeat(state["run_counts"])
-        runs = RunList(column=columns, start=state["starts"], end=state["ends"])
-        starts, ends = stack_runs(runs, (batch, heads, keys))
-        self._set_runs(each_run(starts, ends), queries, state["prefers_causal"])
+        runs = ColumnRuns(offsets=ragged.offsets_of(state["run_counts"]), starts=state["starts"], ends=state["ends"])
+        self._set_column_runs(runs, state["shape"], state["prefers_causal"])
 
     def __repr__(self) -> str:
         return f"FlashMask(shape={list(self.shape)}, visible_pairs={self.visible_pairs})"
@@ -383,7 +577,7 @@ def from_runs(runs: Iterable[Run], num_queries: int, causal: bool) -> FlashMask:
     Pickles of version 0.1.0 call this function, so its arguments must keep their order and meaning.
 
     Args:
-        runs: At most three ``(start, end)`` pairs that broadcast to ``[batch, heads, keys]``. In each column, those
+        runs: A few ``(start, end)`` pairs that broadcast to ``[batch, heads, keys]``. In each column, those
             that aren't empty ascend, don't overlap, and lie within ``0..num_queries``.
         num_queries: The number of rows.
         causal: Only whether `FlashMask.startend_row_indices` should try the causal encodings first.
@@ -391,6 +585,79 @@ def from_runs(runs: Iterable[Run], num_queries: int, causal: bool) -> FlashMask:
     mask = FlashMask.__new__(FlashMask)
     mask._set_runs(runs, num_queries, causal)
     return mask
+
+
+def from_column_runs(runs: ColumnRuns, shape: tuple[int, int, int, int], causal: bool) -> FlashMask:
+    """Make a mask of shape ``(batch, heads, queries, keys)`` from any runs. ``causal`` is as in `from_runs`."""
+    mask = FlashMask.__new__(FlashMask)
+    mask._set_column_runs(runs, shape, causal)
+    return mask
+
+
+def column_runs(mask: FlashMask) -> ColumnRuns:
+    """Return any mask's runs, end to end. A mask of many runs has them ready, and any other lists them afresh."""
+    return mask._many_runs or ragged.list_runs(mask.starts, mask.ends)
+
+
+def column_sources(mask: FlashMask, batch: int, heads: int) -> Ints:
+    """Return ``[batch, heads, keys]``: which column of `column_runs` serves each, if the mask is broadcast to those."""
+    own_shape = (*mask.shape[:2], mask.num_keys)
+    return np.broadcast_to(np.arange(np.prod(own_shape)).reshape(own_shape), (batch, heads, mask.num_keys))
+
+
+def stored_bytes(mask: FlashMask) -> int:
+    """Return the memory that a mask's runs take."""
+    return sum(array.nbytes for array in mask._stored_arrays)
+
+
+def hides_later_keys(mask: FlashMask) -> bool:
+    """Say whether no row sees a key to the right of the bottom-right diagonal."""
+
+    def find() -> bool:
+        if mask._many_runs is None:
+            return encoding.is_lower_triangular(mask.starts[:, :, 0], mask.ends[:, :, 0], mask.num_queries)
+        starts, ends = np.reshape(mask._many_runs.first_and_last_rows(), (2, *mask.shape[:2], mask.num_keys))
+        return encoding.is_lower_triangular(starts, ends, mask.num_queries)
+
+    return mask.derived("hides later keys", find)
+
+
+def _combine(
+    first: FlashMask, second: FlashMask, operation: Callable[[RunList, RunList], RunList], causal: bool
+) -> FlashMask:
+    """Return the mask that an operation of `algebra` makes of two masks, whose batch rows and heads broadcast."""
+    sizes = list(zip(first.shape[:2], second.shape[:2], strict=True))
+    if first.shape[2:] != second.shape[2:] or any(min(pair) not in (1, max(pair)) for pair in sizes):
+        raise ValueError(
+            "masks that & or | combine must have the same queries and keys, and batch sizes and head counts that are "
+            f"equal or 1, got the shapes {list(first.shape)} and {list(second.shape)}"
+        )
+    batch, heads = map(max, sizes)
+    first_runs = column_runs(first)
+    second_runs = column_runs(second)
+    first_sources = column_sources(first, batch, heads).ravel()
+    second_sources = column_sources(second, batch, heads).ravel()
+    counts = first_runs.counts()[first_sources] + second_runs.counts()[second_sources]
+
+    def parts() -> Iterator[RunList]:
+        for start, end in ragged.column_groups(counts):
+            yield operation(
+                first_runs.pick(first_sources[start:end], start), second_runs.pick(second_sources[start:end], start)
+            )
+
+    shape = (batch, heads, first.num_queries, first.num_keys)
+    return from_column_runs(ragged.collect(parts(), len(counts)), shape, causal)
+
+
+def _freeze(*arrays: Ints) -> None:
+    for array in arrays:
+        array.flags.writeable = False
+
+
+def _checked_sides(num_queries: int, num_keys: int | None) -> tuple[int, int]:
+    """Return ``(queries, keys)`` for a mask that is square by default."""
+    queries = check_int("num_queries", num_queries, maximum=MAX_TOKENS)
+    return queries, queries if num_keys is None else check_int("num_keys", num_keys, maximum=MAX_TOKENS)
 
 
 def _chosen_positions(name: str, choice: slice | ArrayLike, size: int) -> Ints:

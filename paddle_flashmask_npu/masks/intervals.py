@@ -1,4 +1,4 @@
-"""The form in which masks are held: for each key column, the runs of query rows that see it.
+"""The form in which most masks are held: for each key column, the runs of query rows that see it.
 
 A run is a half-open range of rows. In normal form a column's runs ascend and neither touch nor overlap, and
 its unused runs come last, as ``(0, 0)``. Equal masks then have equal arrays.
@@ -14,8 +14,11 @@ from .._core.arrays import Ints
 Run = tuple[Ints | int, Ints | int]
 """One run for each column, as ``(start, end)``. Both broadcast to ``[batch, heads, keys]``."""
 
-MAX_RUNS = 3
-"""The most runs in a column of a mask. The kernels rely on this."""
+FEW_RUNS = 3
+"""A mask with at most this many runs in each column is held in this form, and kernels test a pair against each run.
+
+Paddle's indices give no more. Other masks are held as `ragged.ColumnRuns`, and kernels read `tile_list.TileList`.
+"""
 
 
 def normal_form(runs: Iterable[Run]) -> tuple[Ints, Ints]:

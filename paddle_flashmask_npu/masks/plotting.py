@@ -1,4 +1,4 @@
-"""Pictures of masks, in time linear in the length."""
+"""Pictures of masks, in time linear in their runs."""
 
 from os import PathLike
 from typing import TYPE_CHECKING
@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core.arrays import Ints
 from .._core.checks import check_int
-from .flashmask import FlashMask
+from .flashmask import FlashMask, column_runs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,30 +30,20 @@ def density(mask: FlashMask, height: int, width: int, *, batch: int = 0, head: i
     pixel_columns = np.arange(mask.num_keys) * width // mask.num_keys
 
     # A run is the rows from its start on, less the rows from its end on.
-    from_starts = _pairs_from(mask.starts[batch, head], row_edges, pixel_columns)
-    from_ends = _pairs_from(mask.ends[batch, head], row_edges, pixel_columns)
-    pairs_per_pixel = np.outer(np.diff(row_edges), np.bincount(pixel_columns))
-    return (from_starts - from_ends) / pairs_per_pixel
-
-
-def _pairs_from(bounds: Ints, row_edges: Ints, pixel_columns: Ints) -> NDArray[np.float64]:
-    """Count, for each pixel, the pairs in it that lie at or below a bound in their column, once for each such bound.
-
-    Args:
-        bounds: ``[runs, keys]``: rows of the mask.
-        row_edges: ``[height + 1]``: the first row of the mask in each row of pixels, and then the row count.
-        pixel_columns: ``[keys]``: each key's column of pixels.
-    """
-    height = len(row_edges) - 1
-    width = pixel_columns[-1] + 1
-    pixel_rows = row_edges[:-1].searchsorted(bounds, side="right") - 1
-    pixels = (pixel_rows * width + pixel_columns).ravel()
+    bounds_in_pixel = np.zeros((height, width))
+    rows_above = np.zeros((height, width))
+    plane = mask if mask.shape[:2] == (1, 1) else mask.slice(batch=[batch], heads=[head])
+    for runs in column_runs(plane).parts():
+        for bounds, sign in ((runs.start, 1.0), (runs.end, -1.0)):
+            pixel_rows = row_edges[:-1].searchsorted(bounds, side="right") - 1
+            pixels = pixel_rows * width + pixel_columns[runs.column]
+            np.add.at(bounds_in_pixel.ravel(), pixels, sign)
+            np.add.at(rows_above.ravel(), pixels, sign * (bounds - row_edges[pixel_rows]))
 
     # A bound counts every row of its own pixel and of those below, except the rows above it in its own pixel.
-    bounds_in_pixel = np.bincount(pixels, minlength=height * width).reshape(height, width)
-    rows_above = (bounds - row_edges[pixel_rows]).ravel()
-    skipped = np.bincount(pixels, weights=rows_above, minlength=height * width).reshape(height, width)
-    return bounds_in_pixel.cumsum(axis=0) * np.diff(row_edges)[:, None] - skipped
+    pixel_heights = np.diff(row_edges)
+    visible_pairs = bounds_in_pixel.cumsum(axis=0) * pixel_heights[:, None] - rows_above
+    return visible_pairs / np.outer(pixel_heights, np.bincount(pixel_columns))
 
 
 def plot(mask: FlashMask, path: str | PathLike[str] | None, *, batch: int, head: int, ax: "Axes | None") -> "Axes":

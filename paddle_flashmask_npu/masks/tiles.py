@@ -4,7 +4,7 @@ A tile is ``block_m`` rows by ``block_n`` columns, or less at the mask's edges. 
 and whole if all its pairs are visible. A block is a 128 by 128 square of a block mask, in global positions.
 
 `live_stretches` finds the live tiles. `live_tiles` lists them one by one, and `tile_table` lays them out as a table.
-Those two also take a block mask, in the form that `block_mask_tiles` gives.
+Those two also take a block mask, in the form that `block_mask_tiles` gives. `tile_list` adds which pairs are visible.
 """
 
 from math import lcm
@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from .._core.arrays import Ints, ceil_div, concat_ranges, sum_intervals
 from .flashmask import FlashMask
+from .intervals import FEW_RUNS
+from .tile_bits import WHOLE_TILE, PatternedStretches, patterned_stretches
 
 BLOCK = 128
 """The side of a block in a block mask."""
@@ -36,11 +38,15 @@ class Tiles(NamedTuple):
     whole: NDArray[np.bool_]
     """True where every pair in the tile is visible."""
 
+    def take(self, choice: Ints) -> "Tiles":
+        """Return the tiles that a boolean array or an array of indices chooses."""
+        return Tiles._make(field[choice] for field in self)
+
 
 class Stretches(NamedTuple):
     """A stretch is live tiles that lie one below another and are alike. Each field has one entry for each stretch.
 
-    The number of stretches is linear in the keys, while that of tiles may be quadratic.
+    The number of stretches is linear in the runs, while that of tiles may be quadratic.
     """
 
     plane: Ints
@@ -54,7 +60,15 @@ class Stretches(NamedTuple):
 
 def live_stretches(mask: FlashMask, block_m: int, block_n: int) -> Stretches:
     """Return a mask's live tiles as stretches, ordered by plane, column and row, which are counted in tiles."""
+    if mask.max_runs > FEW_RUNS:
+        return as_stretches(patterned_stretches(mask, block_m, block_n))
     return _stretches_of_runs(mask.starts, mask.ends, mask.num_queries, block_m, block_n)
+
+
+def as_stretches(patterned: PatternedStretches) -> Stretches:
+    """Return stretches without their patterns."""
+    plane, column, top, bottom, pattern, _ = patterned
+    return Stretches(plane=plane, column=column, top=top, bottom=bottom, whole=pattern == WHOLE_TILE)
 
 
 def live_tiles(mask: FlashMask, block_m: int, block_n: int, kept: TileTable | None = None) -> Tiles:
@@ -63,26 +77,46 @@ def live_tiles(mask: FlashMask, block_m: int, block_n: int, kept: TileTable | No
     ``kept`` is a block mask from `block_mask_tiles`. With it, a tile must be live in both masks to be listed, and whole
     in both to be whole. The batch rows and heads are then those of `common_planes`.
     """
-    stretches = live_stretches(mask, block_m, block_n)
-    batch, heads = common_planes(mask.shape, kept)
-    if (batch, heads) != mask.shape[:2]:
-        stretches = _repeat_planes(stretches, mask.shape[:2], (batch, heads))
+    tiles, _ = tiles_of(live_stretches(mask, block_m, block_n), mask.shape, kept)
+    return tiles
 
-    heights = stretches.bottom - stretches.top
-    batch_rows, head_numbers = np.divmod(stretches.plane, heads)
+
+def tiles_of(stretches: Stretches, mask_shape: tuple[int, ...], kept: TileTable | None) -> tuple[Tiles, Ints]:
+    """Return the tiles of a mask's stretches that ``kept`` leaves live, and the number of each tile's stretch."""
+    batch, heads = common_planes(mask_shape, kept)
+    chosen, plane = _stretches_of_planes(stretches, mask_shape[:2], (batch, heads))
+    batch_row, head = np.divmod(plane, heads)
+    column = stretches.column[chosen]
+    top = stretches.top[chosen]
+    bottom = stretches.bottom[chosen]
+
+    # Whichever of the two masks has fewer live tiles is listed, so a sparse one never pays for a dense one.
+    if kept is not None and np.count_nonzero(kept) < (bottom - top).sum():
+        kept_batch, kept_heads, tile_rows, tile_columns = kept.shape
+        kept_on_line = np.flatnonzero(kept.swapaxes(2, 3) != HIDDEN)
+        kept_plane = batch_row % kept_batch * kept_heads + head // (heads // kept_heads)
+        origin = (kept_plane * tile_columns + column) * tile_rows
+        first = kept_on_line.searchsorted(origin + top)
+        heights = kept_on_line.searchsorted(origin + bottom) - first
+        row = kept_on_line[concat_ranges(first, heights)] - origin.repeat(heights)
+    else:
+        heights = bottom - top
+        row = concat_ranges(top, heights)
+
+    stretch_of_tile = chosen.repeat(heights)
     tiles = Tiles(
-        batch=batch_rows.repeat(heights),
-        head=head_numbers.repeat(heights),
-        row=concat_ranges(stretches.top, heights),
-        column=stretches.column.repeat(heights),
-        whole=stretches.whole.repeat(heights),
+        batch=batch_row.repeat(heights),
+        head=head.repeat(heights),
+        row=row,
+        column=column.repeat(heights),
+        whole=stretches.whole[stretch_of_tile],
     )
     if kept is None:
-        return tiles
+        return tiles, stretch_of_tile
     states = broadcast_planes(kept, batch, heads)[tiles.batch, tiles.head, tiles.row, tiles.column]
     tiles = tiles._replace(whole=tiles.whole & (states == WHOLE))
     live = np.flatnonzero(states != HIDDEN)
-    return Tiles._make(field[live] for field in tiles)
+    return tiles.take(live), stretch_of_tile[live]
 
 
 def tile_table(
@@ -194,15 +228,18 @@ def _stretches_of_runs(starts: Ints, ends: Ints, num_queries: int, block_m: int,
     )
 
 
-def _repeat_planes(stretches: Stretches, own_planes: tuple[int, int], planes: tuple[int, int]) -> Stretches:
-    """Return the stretches of a mask with ``own_planes`` batch rows and heads, as if it had ``planes``."""
+def _stretches_of_planes(
+    stretches: Stretches, own_planes: tuple[int, ...], planes: tuple[int, int]
+) -> tuple[Ints, Ints]:
+    """Repeat the stretches of a mask that has ``own_planes`` batch rows and heads, as if it had ``planes``.
+
+    Returns the number of each resulting stretch among the given ones, and its plane.
+    """
     own_numbers = np.arange(own_planes[0] * own_planes[1]).reshape(own_planes)
     sources = broadcast_planes(own_numbers, *planes).ravel()
     first = stretches.plane.searchsorted(sources)
     counts = stretches.plane.searchsorted(sources + 1) - first
-    chosen = concat_ranges(first, counts)
-    repeated = Stretches._make(field[chosen] for field in stretches)
-    return repeated._replace(plane=np.arange(len(sources)).repeat(counts))
+    return concat_ranges(first, counts), np.arange(len(sources)).repeat(counts)
 
 
 def _touched_blocks(positions: Ints, side: int, num_blocks: int) -> tuple[Ints, Ints]:

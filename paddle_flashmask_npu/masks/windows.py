@@ -1,23 +1,24 @@
 """Cutting a mask's runs to a sliding window, whose distances are counted in columns or in position ids."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._core.arrays import Ints
 from .._core.checks import MAX_TOKENS, check_int, integer_array
-from .intervals import MAX_RUNS, Run, diagonal_rows
-from .ragged import RunList, list_runs, merge_touching, stack_runs
+from . import ragged
+from .intervals import Run, diagonal_rows
+from .ragged import ColumnRuns, RunList
 
 Window = int | tuple[int | None, int | None]
 
 POSITION_RANGE = 2**32
 """Position ids fit in int32, so no two are this far apart."""
 
-_RUNS_AT_ONCE = 2**16
-"""`_PositionWindow` works on at most about this many runs at a time, which bounds its memory."""
+_RUNS_AT_ONCE = 2**17
+"""`_PositionWindow` works on about this many runs at a time, or on one column's, which bounds its memory."""
 
 
 def window_sides(size: Window | None, widest: int = MAX_TOKENS) -> tuple[int, int]:
@@ -37,6 +38,19 @@ def cut_to_column_window(runs: Iterable[Run], sides: tuple[int, int], num_querie
     window_start = diagonal_rows(num_queries, num_keys, shift=-right)
     window_end = diagonal_rows(num_queries, num_keys, shift=left + 1)
     return [(np.maximum(start, window_start), np.minimum(end, window_end)) for start, end in runs]
+
+
+def cut_many_to_column_window(runs: ColumnRuns, sides: tuple[int, int], num_queries: int, num_keys: int) -> ColumnRuns:
+    """Do what `cut_to_column_window` does, for a mask with any number of runs in a column."""
+    [(window_start, window_end)] = cut_to_column_window([(0, num_queries)], sides, num_queries, num_keys)
+
+    def cut(part: RunList) -> RunList:
+        key = part.column % num_keys
+        start = np.maximum(part.start, np.take(window_start, key))
+        end = np.minimum(part.end, np.take(window_end, key))
+        return RunList(column=part.column, start=start, end=end)
+
+    return ragged.collect(map(cut, runs.parts()), len(runs.offsets) - 1)
 
 
 def checked_position_ids(positions: ArrayLike, mask_shape: tuple[int, int, int, int]) -> Ints:
@@ -62,32 +76,39 @@ def checked_position_ids(positions: ArrayLike, mask_shape: tuple[int, int, int, 
 
 
 def cut_to_position_window(
-    starts: Ints, ends: Ints, sides: tuple[int, int], position_ids: Ints, num_queries: int
-) -> tuple[Ints, Ints]:
+    runs: ColumnRuns, shape: tuple[int, int, int, int], sides: tuple[int, int], position_ids: Ints
+) -> ColumnRuns:
     """Keep row ``i`` of column ``j`` only if ``position[i] - left <= position[j] <= position[i] + right``.
 
     Args:
-        starts, ends: The mask's runs, ``[batch or 1, heads, runs, keys]``.
+        runs: The mask's runs. They may have one batch row, which then serves all.
+        shape: The result's ``(batch, heads, queries, keys)``.
         sides: ``(left, right)``.
-        position_ids: ``[batch or 1, keys]``. The rows have the last ``num_queries`` of them.
-        num_queries: The mask's rows.
-
-    Returns:
-        The starts and the ends of what is left, ``[batch, heads, runs, keys]``.
+        position_ids: ``[batch or 1, keys]``. The rows have the last ``queries`` of them.
     """
-    batch = max(len(starts), len(position_ids))
-    _, heads, slots, keys = starts.shape
-    starts = np.broadcast_to(starts, (batch, heads, slots, keys))
-    ends = np.broadcast_to(ends, (batch, heads, slots, keys))
-    position_ids = np.broadcast_to(position_ids, (batch, keys)).astype(np.int64)
+    batch, heads, queries, keys = shape
+    sources = np.resize(np.arange(len(runs.offsets) - 1), batch * heads * keys)
+    window = _PositionWindow(np.broadcast_to(position_ids, (batch, keys)).astype(np.int64), sides, heads, queries)
 
-    # The batch rows lie end to end while the window is cut, as if they were one sequence.
-    first_rows = np.arange(batch).reshape(batch, 1, 1, 1) * num_queries
-    window = _PositionWindow(position_ids, sides, heads, num_queries)
-    runs = window.cut(list_runs(starts + first_rows, ends + first_rows))
-    first_row = runs.column // (heads * keys) * num_queries
-    runs = RunList(column=runs.column, start=runs.start - first_row, end=runs.end - first_row)
-    return stack_runs(runs, (batch, heads, keys))
+    def cut(parts: Iterable[RunList]) -> Iterator[RunList]:
+        # The batch rows lie end to end while the window is cut, as if they were one sequence.
+        for part in parts:
+            for result in window.cut(_moved_down(part, heads * keys, queries)):
+                yield _moved_down(result, heads * keys, -queries)
+
+    def runs_in_column(column: int) -> int:
+        own_runs = runs.pick(sources[column : column + 1], column)
+        return sum(len(ragged.merge_touching(result).column) for result in cut([own_runs]))
+
+    if window.num_ramps * heads * keys > ragged.MAX_TOTAL_RUNS:
+        ragged.check_sampled_run_count(runs_in_column, len(sources))
+    return ragged.collect(cut(runs.parts(sources)), len(sources))
+
+
+def _moved_down(runs: RunList, columns_per_batch_row: int, rows: int) -> RunList:
+    """Return the runs, each moved down by ``rows`` times the number of its batch row."""
+    shift = runs.column // columns_per_batch_row * rows
+    return RunList(column=runs.column, start=runs.start + shift, end=runs.end + shift)
 
 
 class _PositionWindow:
@@ -108,32 +129,32 @@ class _PositionWindow:
     """
 
     def __init__(self, position_ids: Ints, sides: tuple[int, int], heads: int, num_queries: int) -> None:
-        batch, keys = position_ids.shape
+        _, keys = position_ids.shape
         self._left, self._right = sides
-        self._shape = (batch, heads, keys)
         self._column_positions = position_ids.repeat(heads, axis=0).ravel()
 
         row_positions = position_ids[:, keys - num_queries :].ravel()
         starts_ramp = np.diff(row_positions, prepend=POSITION_RANGE) < 0
         self._ramp_of_row = starts_ramp.cumsum() - 1
         self._ramp_starts = np.flatnonzero(starts_ramp)
+        self.num_ramps = len(self._ramp_starts)
         # Each ramp is lifted above the one before, so that one binary search serves them all.
         self._lifted_positions = row_positions + self._ramp_of_row * POSITION_RANGE
         self._lowest = _RangeTable(row_positions[starts_ramp], np.minimum)
         self._highest = _RangeTable(row_positions[np.roll(starts_ramp, -1)], np.maximum)
 
-    def cut(self, runs: RunList) -> RunList:
-        """Return the parts of the runs that lie in the window. Raise as soon as a column has too many."""
-        while len(runs.column) <= _RUNS_AT_ONCE:
+    def cut(self, runs: RunList) -> Iterator[RunList]:
+        """Yield what is left of the runs in the window, a few whole columns at a time. Some results may touch."""
+        while len(runs.column) <= _RUNS_AT_ONCE or runs.column[0] == runs.column[-1]:
             runs, undecided = self._trim(runs)
             if not undecided.any():
-                return self._merged(runs)
+                yield runs
+                return
             runs = self._halve(runs, undecided)
 
-        middle = len(runs.column) // 2
-        first_half = self.cut(runs.take(slice(middle)))
-        second_half = self.cut(runs.take(slice(middle, None)))
-        return self._merged(RunList(*map(np.concatenate, zip(first_half, second_half, strict=True))))
+        middle = runs.column.searchsorted((runs.column[0] + runs.column[-1]) // 2, side="right")
+        yield from self.cut(runs.take(slice(middle)))
+        yield from self.cut(runs.take(slice(middle, None)))
 
     def _trim(self, runs: RunList) -> tuple[RunList, Ints]:
         """Cut off what is surely outside the window. Return the rest, and which of those runs may hold more of it."""
@@ -168,19 +189,6 @@ class _PositionWindow:
         halved.end[second_halves - 1] = middle_rows
         halved.start[second_halves] = middle_rows
         return halved
-
-    def _merged(self, runs: RunList) -> RunList:
-        """Join the runs that touch, and refuse a column that still has more than a mask holds."""
-        runs = merge_touching(runs)
-        crowded = np.flatnonzero(runs.column[MAX_RUNS:] == runs.column[:-MAX_RUNS])
-        if crowded.size:
-            batch, head, column = np.unravel_index(runs.column[crowded[0]], self._shape)
-            raise ValueError(
-                f"a FlashMask holds at most {MAX_RUNS} runs of rows in a column, and with this window counted in "
-                f"positions, column {column} (batch row {batch}, head {head}) needs more. Let at most {MAX_RUNS} "
-                "answers share a prompt, or give each answer its own copy of the prompt"
-            )
-        return runs
 
 
 class _RangeTable:

@@ -68,7 +68,7 @@ def test_sparse_families(n, random):
 
 
 def test_the_gallery_has_every_builder():
-    assert set(gallery.FAMILIES) == set(masks.__all__) - {"FlashMask", "join", "stack"}
+    assert set(gallery.FAMILIES) == set(masks.__all__) - {"FlashMask", "join", "stack", "tree"}
     for lengths in ([1], [5, 2, 30], gallery.mixed_lengths(5000)):
         assert {gallery.example(family, lengths).shape for family in gallery.FAMILIES} == {(1, 1, *[sum(lengths)] * 2)}
 

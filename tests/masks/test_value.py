@@ -18,11 +18,21 @@ from ..harness import INDEX_FORMS
 seeds = st.integers(0, 2**32)
 
 
+def random_dense(rng, shape):
+    """Columns that are full, empty, in a few long runs or in many short ones."""
+    chance_of_edge = rng.choice([0, 0.02, 0.6, 0.9], (*shape[:2], 1, shape[3]), p=rng.dirichlet([1, 1, 2, 2]))
+    is_edge = rng.random(shape) < chance_of_edge
+    return (is_edge.cumsum(axis=2) % 2 == 1) ^ (rng.random(chance_of_edge.shape) < 0.5)
+
+
 def random_mask(rng, *, queries=None, keys=None, batch=None, heads=None, longest=14):
-    """A mask of any index form, perhaps with a window, and its dense twin."""
+    """A mask of any index form, perhaps with a window, or one with any number of runs, and its dense twin."""
     causal, n = INDEX_FORMS[rng.integers(4)]
     queries, keys = (int(rng.integers(0, longest)) if size is None else size for size in (queries, keys))
     batch, heads = (size or int(rng.integers(1, 3)) for size in (batch, heads))
+    if rng.random() < 0.4:
+        dense = random_dense(rng, (batch, heads, queries, keys))
+        return FlashMask.from_dense(dense), dense
     indices = rng.integers(0, queries + 3, (batch, heads, keys, n))
     window = tuple(rng.integers(0, longest, 2).tolist()) if rng.random() < 0.3 else None
     dense = reference.dense_from_indices(indices, causal, queries)
@@ -48,15 +58,16 @@ def test_every_small_column_of_every_form(causal, n):
 @given(seeds)
 def test_the_export_means_the_whole_mask_or_names_the_first_column_at_fault(seed):
     mask, dense = random_mask(np.random.default_rng(seed))
-    mask = mask.with_window((4, 3))
-    dense = dense & reference.window(*dense.shape[2:], 4, 3)
+    right = 3 * (seed % 2)
+    mask = mask.with_window((8, right))
+    dense = dense & reference.window(*dense.shape[2:], 8, right)
     assert_array_equal(mask.to_dense(), dense)
     assert (mask.shape, mask.visible_pairs) == (dense.shape, dense.sum())
     faults = np.flatnonzero((hidden_run_counts(dense) > 2).any(axis=(0, 1)))
     if faults.size:
-        for export in (lambda: mask.startend_row_indices, lambda: FlashMask.from_dense(dense)):
-            with pytest.raises(ValueError, match=f"column {faults[0]} "):
-                export()
+        with pytest.raises(ValueError, match=f"column {faults[0]} .* Pass the FlashMask itself"):
+            _ = mask.startend_row_indices
+        assert mask.causal == (not (dense & ~reference.window(*dense.shape[2:], 99, 0)).any())
     else:
         assert mask.startend_row_indices.dtype == np.int32
         assert_array_equal(reference.dense_from_indices(mask.startend_row_indices, mask.causal, dense.shape[2]), dense)

@@ -32,7 +32,7 @@ def random_positions(rng, shape):
 @pytest.mark.parametrize("runs_at_once", [3, windows._RUNS_AT_ONCE])
 @settings(max_examples=150)
 @given(seeds)
-def test_any_positions_give_the_dense_window_or_name_the_crowded_column(runs_at_once, seed):
+def test_any_positions_give_the_dense_window(runs_at_once, seed):
     rng = np.random.default_rng(seed)
     keys = int(rng.integers(0, 16))
     mask, dense = random_mask(rng, keys=keys, queries=max(0, keys - int(rng.choice([0, 0, 3]))))
@@ -43,16 +43,10 @@ def test_any_positions_give_the_dense_window_or_name_the_crowded_column(runs_at_
     behind = ids[:, None, keys - mask.num_queries :, None] - ids[:, None, None, :]
     expected = dense & (behind <= (np.inf if left is None else float(left)))
     expected = expected & (-behind <= (np.inf if right is None else float(right)))
-    run_counts = (np.diff(expected.astype(int), axis=2, prepend=0) > 0).sum(axis=2)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(windows, "_RUNS_AT_ONCE", runs_at_once)
-        if (run_counts <= 3).all():
-            assert_array_equal(mask.with_window((left, right), positions=positions).to_dense(), expected, strict=True)
-        else:
-            named = "|".join(rf"column {j} \(batch row {b}, head {h}\)" for b, h, j in np.argwhere(run_counts > 3))
-            with pytest.raises(ValueError, match=named):
-                mask.with_window((left, right), positions=positions)
+        assert_array_equal(mask.with_window((left, right), positions=positions).to_dense(), expected, strict=True)
 
 
 @given(seeds)
@@ -62,9 +56,9 @@ def test_consecutive_positions_count_as_columns_do(seed):
 
 
 def test_each_answer_gets_the_window_that_it_would_have_alone():
-    documents = [[40, 130, 130, 130]]
+    documents = [[40] + [130] * 6]
     mask = masks.shared_question(documents).with_window(127, positions=shared_positions(documents))
-    for first in (40, 170, 300):
+    for first in range(40, mask.num_keys, 130):
         tokens = np.r_[:40, first : first + 130]
         assert mask.slice(tokens, tokens) == masks.sliding_window(170, 127)
 
@@ -80,12 +74,6 @@ def test_work_does_not_grow_with_the_answers_that_a_window_leaves_alone(monkeypa
     assert mask.with_window(2**13, positions=shared_positions(documents)) == mask
     assert mask.with_window(0, positions=shared_positions(documents)) == mask.with_window(0)
     assert sum(trimmed) < 20 * mask.num_keys
-
-
-def test_a_window_that_cuts_into_four_answers_is_refused():
-    documents = [[3, 4, 4, 4, 4]]
-    with pytest.raises(ValueError, match=r"at most 3 runs .* column 1 \(batch row 0, head 0\).* own copy"):
-        masks.shared_question(documents).with_window(2, positions=shared_positions(documents))
 
 
 def test_positions_are_found_by_their_contents():

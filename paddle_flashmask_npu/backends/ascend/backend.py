@@ -2,6 +2,7 @@
 
 from paddle import Tensor
 
+from ...masks.intervals import FEW_RUNS
 from .. import selfcheck as driver
 from ..contract import AttentionParams, Gradients
 from . import aclnn, operator, passes, selfcheck
@@ -18,6 +19,8 @@ def unavailable() -> str | None:
 
 def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> str | None:
     """Return why the operator can't run this call, forward and backward, or None if it can."""
+    if params.mask.max_runs > FEW_RUNS:
+        return f"it takes at most {FEW_RUNS} runs of rows in a column"
     if params.softcap is not None:
         return "Ascend's operator has no softcap"
     if params.bias_needs_grad:

@@ -4,14 +4,17 @@ import paddle
 from paddle import Tensor
 
 from ..._core.paddle_compat import full
+from ...masks.intervals import FEW_RUNS
 from ..contract import AttentionParams, Gradients
 from ..distant_rows import AlibiOrigins, forward_with_alibi, origins_for_backward
 from .launch import launch_backward, launch_forward
 from .records import kernel_mask, terms_record
 
 
-def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> None:
+def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> str | None:
     """Return no reason to refuse, since the kernel takes every call."""
+    if params.mask.max_runs > FEW_RUNS:
+        return f"it takes at most {FEW_RUNS} runs of rows in a column"
     return None
 
 

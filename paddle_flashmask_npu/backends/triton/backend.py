@@ -3,6 +3,7 @@
 import paddle
 from paddle import Tensor
 
+from ...masks.intervals import FEW_RUNS
 from ..contract import AttentionParams, Gradients
 from . import adapter, selfcheck
 from .tile_sizes import MAX_DIM, MIN_CAPABILITY
@@ -10,6 +11,8 @@ from .tile_sizes import MAX_DIM, MIN_CAPABILITY
 
 def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> str | None:
     """Return why the kernels can't run this call, or None if they can."""
+    if params.mask.max_runs > FEW_RUNS:
+        return f"it takes at most {FEW_RUNS} runs of rows in a column"
     if adapter.device_of(query.place).gpu.capability < MIN_CAPABILITY:
         return "it needs a GPU of compute capability 8.0 or higher"
     if query.dtype == paddle.float32:
