@@ -1,15 +1,20 @@
 """Attention under a FlashMask, for batched tensors and for sequences that are packed end to end."""
 
+from functools import partial
+
 from numpy.typing import ArrayLike
 from paddle import Tensor
+from paddle.distributed.communication.group import Group
 
 from ._core.checks import MAX_TOKENS, check_bool
 from ._core.tensors import place_of
-from ._dispatch.arguments import BATCHED, PACKED, Sizes, checked_slopes
+from ._core.untraced import untraced
+from ._dispatch.arguments import BATCHED, PACKED, Sizes, check_single_rank, checked_lse_gradient, checked_slopes
 from ._dispatch.local import attend
 from ._dispatch.mask_cache import given_mask, given_varlen_mask
 from ._dispatch.per_sequence import attend_per_sequence
 from ._dispatch.prepare import prepare, results
+from ._dispatch.static_graph import attention_operator
 from .masks import FlashMask
 from .masks.positions import Positions, whole_positions
 from .masks.varlen import checked_bounds, checked_cu_seqlens
@@ -18,6 +23,7 @@ from .masks.windows import Window
 __all__ = ["flashmask_attention", "varlen_attention"]
 
 
+@partial(untraced, in_static_graph=attention_operator)
 def flashmask_attention(
     query: Tensor,
     key: Tensor,
@@ -41,6 +47,8 @@ def flashmask_attention(
     softcap: float | None = None,
     sink: Tensor | None = None,
     backend: str | None = None,
+    group: Group | None = None,
+    lse_gradient: bool = False,
 ) -> Tensor | list[Tensor]:
     """Compute attention under a FlashMask, in memory linear in the length.
 
@@ -55,7 +63,7 @@ def flashmask_attention(
         dropout: The probability of dropping an attention weight while ``training``.
         causal: Hide what lies above the bottom-right diagonal. It also says what the indices mean.
         window_size: Also hide what lies outside ``(left, right)``, or one number for both. It is inclusive.
-        return_softmax_lse: Also return the log-sum-exp, float32 ``[batch, heads, queries]``. It has no gradient.
+        return_softmax_lse: Also return the log-sum-exp, float32 ``[batch, heads, queries]``.
         return_seed_offset: Also return the int64 pair that, as ``fixed_seed_offset``, repeats this dropout.
         fixed_seed_offset: A seed and an offset for dropout. By default they follow ``paddle.seed``.
         rng_name: A named Paddle generator whose seed also shapes the pattern, such as a rank's own.
@@ -69,6 +77,8 @@ def flashmask_attention(
         softcap: Replace each scaled ``q.k`` by ``softcap * tanh(score / softcap)``, before bias and ALiBi.
         sink: ``[heads]`` logits that join the softmax's denominator. They can have a gradient.
         backend: ``"cpu"``, ``"ascend"``, ``"triton"`` or ``"portable"``. By default it follows the device.
+        group: Paddle's group for context parallelism. It must be None or hold one rank; see `ContextParallel`.
+        lse_gradient: Let gradients flow back through the returned LSE, at the cost of a second backward pass.
 
     Returns:
         The output, ``[batch, queries, heads, value dim]``. If more was asked for, a list of the output, the LSE and
@@ -89,6 +99,8 @@ def flashmask_attention(
     """
     check_bool("return_softmax_lse", return_softmax_lse)
     check_bool("return_seed_offset", return_seed_offset)
+    lse_gradient = checked_lse_gradient(lse_gradient, return_softmax_lse)
+    check_single_rank(group)
 
     def find_mask(sizes: Sizes) -> tuple[FlashMask, Positions]:
         mask = given_mask(startend_row_indices, causal, window_size, sizes.queries, sizes.keys)
@@ -112,7 +124,7 @@ def flashmask_attention(
         fixed_seed_offset=fixed_seed_offset,
         rng_name=rng_name,
     )
-    out, lse = attend(operands, params, backend)
+    out, lse = attend(operands, params, backend, lse_gradient=lse_gradient)
     return results(
         out,
         lse,
@@ -123,6 +135,7 @@ def flashmask_attention(
     )
 
 
+@untraced
 def varlen_attention(
     query: Tensor,
     key: Tensor,
@@ -144,6 +157,7 @@ def varlen_attention(
     softcap: float | None = None,
     sink: Tensor | None = None,
     backend: str | None = None,
+    lse_gradient: bool = False,
 ) -> Tensor | list[Tensor]:
     """Compute attention within each of several sequences that are packed end to end.
 
@@ -158,7 +172,7 @@ def varlen_attention(
         dropout: The probability of dropping an attention weight while ``training``.
         causal: Hide what lies above each sequence's bottom-right diagonal.
         window_size: Also hide what lies outside ``(left, right)``, or one number for both. It is inclusive.
-        return_softmax_lse: Also return the log-sum-exp, float32 ``[query tokens, heads]``. It has no gradient.
+        return_softmax_lse: Also return the log-sum-exp, float32 ``[query tokens, heads]``.
         return_seed_offset: Also return the int64 pair that, as ``fixed_seed_offset``, repeats this dropout.
         fixed_seed_offset: A seed and an offset for dropout. By default they follow ``paddle.seed``.
         rng_name: A named Paddle generator whose seed also shapes the dropout pattern.
@@ -169,6 +183,7 @@ def varlen_attention(
         softcap: Replace each scaled ``q.k`` by ``softcap * tanh(score / softcap)``, before ALiBi.
         sink: ``[heads]`` logits that join the softmax's denominator. They can have a gradient.
         backend: As in `flashmask_attention`.
+        lse_gradient: Let gradients flow back through the returned LSE, at the cost of a second backward pass.
 
     Returns:
         The output, ``[query tokens, heads, value dim]``. If more was asked for, a list of the output, the LSE and the
@@ -186,6 +201,7 @@ def varlen_attention(
     """
     check_bool("return_softmax_lse", return_softmax_lse)
     check_bool("return_seed_offset", return_seed_offset)
+    lse_gradient = checked_lse_gradient(lse_gradient, return_softmax_lse)
     query_bounds = checked_cu_seqlens("cu_seqlens_q", cu_seqlens_q, MAX_TOKENS)
     key_bounds = checked_cu_seqlens("cu_seqlens_k", cu_seqlens_k, MAX_TOKENS)
 
@@ -213,9 +229,11 @@ def varlen_attention(
         slopes = checked_slopes(alibi_slopes, len(query_bounds) - 1, query.shape[1], place_of(query))
 
     if slopes is not None and slopes.shape[0] > 1 and 0 not in params.mask.shape:
-        out, lse = attend_per_sequence(operands, params, slopes, backend, query_bounds, key_bounds)
+        out, lse = attend_per_sequence(
+            operands, params, slopes, backend, query_bounds, key_bounds, lse_gradient=lse_gradient
+        )
     else:
-        out, lse = attend(operands, params._replace(alibi_slopes=slopes), backend)
+        out, lse = attend(operands, params._replace(alibi_slopes=slopes), backend, lse_gradient=lse_gradient)
     return results(
         out,
         lse,

@@ -72,6 +72,7 @@ def attention(
     distance=None,
     sink=None,
     factors=1.0,
+    grad_lse=None,
 ):
     """Inputs are [batch, length, heads, dim], and ``visible`` is [queries, keys] or [batch or 1, n, queries, keys].
 
@@ -106,6 +107,8 @@ def attention(
     d_out = np.asarray(grad_out, np.float64).swapaxes(1, 2)
     d_weights = d_out @ v.swapaxes(2, 3) * factors
     mean = (weights * d_weights).sum(axis=-1, keepdims=True)
+    if grad_lse is not None:
+        mean = mean - np.asarray(grad_lse, np.float64)[..., None]
     d_scores = weights * (d_weights - mean)
     d_products = d_scores * scale * (1 if softcap is None else 1 - (capped / softcap) ** 2)
 

@@ -4,6 +4,7 @@ Each function says why no public API will do. All of them are tested on Paddle 3
 """
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -58,6 +59,20 @@ def before_gradient(tensor: Tensor, hook: Callable[[Tensor], None]) -> None:
     tensor._register_grad_hook(hook)
 
 
+def node_address(tensor: Tensor) -> int:
+    """Return the address of the C++ node that computes the gradients of the call that made ``tensor``."""
+    node = tensor.grad_fn
+    # Paddle's getter leaks a reference to its new result, which would keep the whole graph alive for ever.
+    held_once = object()
+    if sys.getrefcount(node) == sys.getrefcount(held_once) + 1:
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(node))
+    return node.node_ptr()
+
+
+after_backward: Callable[[Callable[[], None]], None] = core.eager._add_backward_final_hook
+"""Call a function once, when the backward pass that is running has ended."""
+
+
 # Devices
 
 
@@ -67,8 +82,10 @@ def same_place(first: Place, second: Place) -> bool:
 
 
 def current_place() -> Place:
-    """Return the device on which Paddle makes new tensors."""
-    return paddle.framework._current_expected_place_()
+    """Return the device on which Paddle makes new tensors, in the class that ``tensor.place`` has."""
+    place = core.Place()
+    place.set_place(paddle.framework._current_expected_place_())  # Paddle 3.0's other classes lack is_cpu_place.
+    return place
 
 
 def current_cuda_stream(place: Place) -> int:
@@ -87,12 +104,6 @@ def autocast_dtype() -> DType | None:
     """Return the dtype that ``paddle.amp.auto_cast`` computes in right now, or None where it is off."""
     state = core._get_amp_attrs()
     return None if state._amp_level == _AMP_OFF else getattr(paddle, state._amp_dtype)
-
-
-# Static graphs
-
-TO_STATIC_RECORD = "_original_funcs"
-"""The attribute of a layer in which ``to_static`` notes a method before it replaces it. There is no public hook."""
 
 
 # Kernels for Paddle's own operators
@@ -154,10 +165,20 @@ class _ExtendedFlags:
             self._flags.update_linked_vars(name, value)
 
 
+def operator_named(name: str) -> Any:
+    """Return one of Paddle's operators, or None if this release lacks it. Paddle's functions pick one by a flag."""
+    return getattr(paddle._C_ops, name, None)
+
+
 # Static graphs
+
+TO_STATIC_RECORD = "_original_funcs"
+"""The attribute of a layer in which ``to_static`` notes a method before it replaces it. There is no public hook."""
 
 set_frame_translator: Callable[[Any], Any] = core.set_eval_frame
 """Set the function through which ``to_static`` sees every Python call, or None, and return the one before."""
+
+in_dynamic_mode: Callable[[], bool] = paddle.in_dynamic_mode
 
 _mode_lock = threading.RLock()
 

@@ -2,42 +2,47 @@
 
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import paddle
 from paddle import Tensor
 
-from .paddle_compat import before_gradient
+from .paddle_compat import before_gradient, node_address
+from .pylayer_nodes import Node, refill, refill_later
 
 Layer = TypeVar("Layer")
 
 
-class _Token:
-    """Lives as long as one call's context."""
-
-
 def guarded(layer: Layer) -> Layer:
-    """Decorate a PyLayer with one output, so that it raises where it would crash or give a second derivative of 0."""
+    """Decorate a PyLayer with one output, so that it behaves as one of Paddle's own operators does.
+
+    It then works with ``retain_graph``, and raises where it would crash or give a second derivative of 0.
+    """
     target: Any = layer
     unguarded_forward = target.forward
     unguarded_backward = target.backward
     unguarded_apply = target.apply
 
-    def forward(ctx: Any, token: _Token, *args: Any, **kwargs: Any) -> Tensor:
-        ctx.token = token
+    def forward(ctx: Any, node: Node, *args: Any, **kwargs: Any) -> Tensor:
+        ctx.node = node
         return unguarded_forward(ctx, *args, **kwargs)
 
     def backward(ctx: Any, grad: Tensor) -> Any:
         if paddle.is_grad_enabled():
             raise RuntimeError("paddle_flashmask_npu's functions have no second derivative; drop create_graph=True")
-        return unguarded_backward(ctx, grad)
+        gradients = unguarded_backward(ctx, grad)
+        refill_later(ctx.node, ctx)
+        return gradients
 
     def apply(*args: Any, **kwargs: Any) -> Tensor:
-        token = _Token()
-        out = unguarded_apply(token, *args, **kwargs)
+        node = Node()
+        out = unguarded_apply(node, *args, **kwargs)
         if not out.stop_gradient:
-            alive = weakref.ref(token)
-            before_gradient(out, lambda _: _require_context(alive))
+            guard = partial(_require_context, weakref.ref(node))
+            before_gradient(out, guard)
+            node.guard = weakref.ref(guard)
+            node.address = node_address(out)
         return out
 
     target.forward = staticmethod(forward)
@@ -46,11 +51,12 @@ def guarded(layer: Layer) -> Layer:
     return layer
 
 
-def _require_context(token: weakref.ref[_Token]) -> None:
-    if token() is None:
+def _require_context(node: weakref.ref[Node], _grad: Tensor | None) -> None:
+    refill()  # An earlier backward pass that ended in an error has not done so.
+    if node() is None:
         raise RuntimeError(
-            "backward() has already run through this call, and Paddle frees a PyLayer's context even with "
-            "retain_graph=True; add the losses and call it once, or use paddle.grad for all but the last pass"
+            "backward() has already run through this call, and freed what it needs; pass retain_graph=True to all but "
+            "the last pass, or add the losses and call it once"
         )
 
 

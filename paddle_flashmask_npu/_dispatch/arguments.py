@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from .._core.arrays import ceil_div
-from .._core.checks import FLOAT32_MAX, MAX_HEAD_DIM, MAX_TOKENS, check_float, host_array
+from .._core.checks import FLOAT32_MAX, MAX_HEAD_DIM, MAX_TOKENS, check_bool, check_float, host_array
 from .._core.paddle_compat import Place, autocast_dtype, same_place
 from .._core.tensors import FLOAT_DTYPES, cast, on_device, place_of
 from ..masks.tiles import BLOCK
@@ -164,6 +164,25 @@ def check_batch_and_heads(name: str, shape: tuple[int, ...], sizes: Sizes) -> No
         raise ValueError(
             f"{name} must have 1 head, the key's {sizes.kv_heads} or the query's {sizes.heads}, got {shape[1]}"
         )
+
+
+def check_single_rank(group: Any) -> None:
+    """Raise unless Paddle's ``group=`` argument asks for no context parallelism."""
+    if group is None:
+        return
+    if not hasattr(group, "nranks"):
+        raise TypeError(f"group must be None or a paddle.distributed group, got {type(group).__name__}")
+    if group.nranks != 1:
+        raise ValueError(
+            f"group must be None or hold one rank, got {group.nranks} ranks; to share a sequence among ranks, use "
+            "paddle_flashmask_npu.parallel.ContextParallel(group).attention"
+        )
+
+
+def checked_lse_gradient(lse_gradient: Any, return_softmax_lse: bool) -> bool:
+    if check_bool("lse_gradient", lse_gradient) and not return_softmax_lse:
+        raise ValueError("lse_gradient=True needs return_softmax_lse=True, as there is otherwise no LSE to use")
+    return bool(lse_gradient)
 
 
 def _check_dense_tensor(name: str, tensor: Any) -> None:

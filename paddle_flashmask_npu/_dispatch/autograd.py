@@ -6,8 +6,11 @@ from typing import Any, NamedTuple, Protocol
 import paddle
 from paddle import Tensor
 
+from .._core.paddle_compat import empty
 from .._core.pylayer_guards import guarded, save_tensors, saved_tensors
 from .._core.tensors import cast, without_autocast
+
+_HOST = paddle.CPUPlace()
 
 
 class Operands(NamedTuple):
@@ -44,21 +47,24 @@ class AttentionOp(Protocol):
 
 def needs_gradients(operands: Operands) -> bool:
     """Return whether Paddle would record a call on these operands."""
-    if paddle.is_grad_enabled():
-        for tensor in operands:
-            if tensor is not None and not tensor.stop_gradient:
-                return True
-    return False
+    return bool(_learned(operands))
 
 
 def run(op: AttentionOp, operands: Operands) -> tuple[Tensor, Tensor | None]:
     """Return the op's output and LSE, and record the call if any operand needs a gradient."""
-    if not needs_gradients(operands):
+    learned = _learned(operands)
+    if not learned:
         result = op.forward(operands, for_backward=False)
         return result.out, result.lse
     pending = _PendingCall(op, operands)
-    out = _Attention.apply(pending, *[tensor for tensor in operands if tensor is not None])
-    return out, pending.lse
+    tracked = learned if len(learned) == 1 else [_Anchor.apply(*learned), *learned]
+    return _Attention.apply(pending, tracked), pending.lse
+
+
+def _learned(operands: Operands) -> list[Tensor]:
+    """Return the operands for which Paddle would record a gradient."""
+    learned = [tensor for tensor in operands if tensor is not None and not tensor.stop_gradient]
+    return learned if learned and paddle.is_grad_enabled() else []
 
 
 class _PendingCall:
@@ -73,24 +79,44 @@ class _PendingCall:
 
 
 @guarded
+class _Anchor(paddle.autograd.PyLayer):
+    """Gives a dummy tensor that depends on all its inputs, and passes no gradient back to them.
+
+    When ``paddle.grad`` wants only some inputs, Paddle raises if a PyLayer returns a gradient for another, and doesn't
+    tell it which. But of a list of inputs it checks only the first, and this tensor is wanted whenever any input is.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.input_count = len(inputs)
+        return empty((1,), paddle.float32, _HOST)
+
+    @staticmethod
+    def backward(ctx: Any, _grad: None) -> tuple[None, ...]:
+        return (None,) * ctx.input_count
+
+
+@guarded
 class _Attention(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, pending: _PendingCall, *tracked: Tensor) -> Tensor:
-        """Run the op. ``tracked`` are the operands that are not None, each of which Paddle wants a gradient for."""
+    def forward(ctx: Any, pending: _PendingCall, tracked: list[Tensor]) -> Tensor:
+        """Run the op. ``tracked`` are the operands that need a gradient, after an `_Anchor` if there are several."""
         out, pending.lse, saved = pending.op.forward(pending.operands, for_backward=True)
         save_tensors(ctx, saved, out)
         ctx.op = pending.op
         ctx.out_dtype = out.dtype
-        # For each tracked tensor: its number among the operands, and its gradient's dtype, or None if it wants none.
+        # For each of those operands: its number among all of them, and its gradient's dtype.
         ctx.wanted = [
-            (number, None if tensor.stop_gradient else tensor.dtype)
+            (number, tensor.dtype)
             for number, tensor in enumerate(pending.operands)
-            if tensor is not None
+            if tensor is not None and not tensor.stop_gradient
         ]
         return out
 
     @staticmethod
     @without_autocast
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: Tensor) -> list[Tensor | None]:
         gradients = ctx.op.backward(saved_tensors(ctx), cast(grad_out, ctx.out_dtype))
-        return tuple(None if dtype is None else cast(gradients[number], dtype) for number, dtype in ctx.wanted)
+        wanted = [None if gradients[number] is None else cast(gradients[number], dtype) for number, dtype in ctx.wanted]
+        return wanted if len(wanted) == 1 else [None, *wanted]

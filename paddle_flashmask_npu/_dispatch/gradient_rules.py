@@ -57,16 +57,24 @@ def row_bias_gradient(bias: Tensor, sink: Tensor | None, out: Tensor, lse: Tenso
     """
     if sink is None:
         return full(bias.shape, 0, paddle.float32, bias.place)
+    return sum_to_row_bias(_row_shift_gradient(sink, out, lse, grad_out), bias)
+
+
+def sum_to_row_bias(row_gradients: Tensor, bias: Tensor) -> Tensor:
+    """Sum gradients of ``[batch, heads, queries]`` over the axes along which a bias with one key broadcasts."""
     broadcast_axes = [axis for axis, size in enumerate(bias.shape) if size == 1]
-    row_gradients = _row_shift_gradient(sink, out, lse, grad_out).unsqueeze(3)
-    return row_gradients.sum(axis=broadcast_axes, keepdim=True)
+    return row_gradients.unsqueeze(3).sum(axis=broadcast_axes, keepdim=True)
+
+
+def sink_weight(sink: Tensor, lse: Tensor) -> Tensor:
+    """Return the sink's share of each row's softmax, ``[batch, heads, queries]``, from the LSE that includes it."""
+    return softmax_weight(_shaped_as_lse(sink) - lse.clip(min=LOWEST))
 
 
 def _row_shift_gradient(sink: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor) -> Tensor:
     """Return the gradient, ``[batch, heads, queries]``, for raising all of a row's scores together."""
     delta = (out.astype("float32") * grad_out.astype("float32")).sum(axis=-1).transpose([0, 2, 1])
-    sink_weight = softmax_weight(_shaped_as_lse(sink) - lse.clip(min=LOWEST))
-    return sink_weight * delta
+    return sink_weight(sink, lse) * delta
 
 
 def _shaped_as_lse(sink: Tensor) -> Tensor:

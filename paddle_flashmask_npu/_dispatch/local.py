@@ -19,11 +19,20 @@ from .gradient_rules import (
     sink_gradient,
     with_sink,
 )
+from .lse_gradient import LseOfAttention
 
 
-def attend(operands: Operands, params: AttentionParams, backend: str | None) -> tuple[Tensor, Tensor]:
-    """Return the differentiable output and the LSE of a call that `prepare` has checked."""
-    return run(local_op(operands, params, backend), operands)
+def attend(
+    operands: Operands, params: AttentionParams, backend: str | None, *, lse_gradient: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Return the output and the LSE of a call that `prepare` has checked. Only the output has a gradient by default."""
+    op = local_op(operands, params, backend)
+    out, lse = run(op, operands)
+    if lse_gradient and lse is not None and 0 not in lse.shape:
+        chosen = op.backend if isinstance(op, LocalAttention) else None
+        # The LSE doesn't depend on the values.
+        lse, _ = run(LseOfAttention(chosen, params, lse), operands._replace(value=operands.value.detach()))
+    return out, lse
 
 
 def local_op(operands: Operands, params: AttentionParams, backend: str | None) -> AttentionOp:

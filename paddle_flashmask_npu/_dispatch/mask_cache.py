@@ -28,7 +28,7 @@ def given_mask(indices: Any, causal: Any, window_size: Any, num_queries: int, nu
         return _plain_mask(causal, num_queries, num_keys).with_window(window_size)
 
     if isinstance(indices, FlashMask):
-        mask = indices.with_window(window_size)
+        mask = indices if window_size is None else indices.with_window(window_size)
         if causal and not hides_later_keys(mask):
             raise ValueError(
                 "causal=True contradicts this FlashMask, in which rows see later keys; "

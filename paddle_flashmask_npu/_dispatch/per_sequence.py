@@ -22,6 +22,8 @@ def attend_per_sequence(
     backend: str | None,
     query_bounds: Ints,
     key_bounds: Ints,
+    *,
+    lse_gradient: bool,
 ) -> tuple[Tensor, Tensor]:
     """Return the output and the LSE for ``slopes`` of ``[sequences, heads]`` and the given cumulative lengths."""
     all_rows = _slices(query_bounds, operands.query.shape[1])
@@ -41,7 +43,7 @@ def attend_per_sequence(
             positions=params.positions.take(rows, columns),
             alibi_slopes=slopes[number : number + 1],
         )
-        out, lse = attend(own_operands, own_params, backend)
+        out, lse = attend(own_operands, own_params, backend, lse_gradient=lse_gradient)
         outs.append(out.astype("float32"))  # Paddle's concat has no bfloat16 gradient on the CPU.
         lses.append(lse)
     return paddle.concat(outs, axis=1).astype(operands.query.dtype), paddle.concat(lses, axis=2)

@@ -1,5 +1,6 @@
 """The list of backends, and the choice between them. Each is a folder here, and loads when it is first needed."""
 
+import os
 import warnings
 from collections.abc import Callable
 from functools import lru_cache
@@ -25,6 +26,9 @@ DEVICE_OF_BACKEND: dict[str, str | None] = {
 
 FALLBACK = "portable"
 """The backend that takes every call on every device, slowly."""
+
+_PREFERENCE = "FLASHMASK_BACKEND"
+"""The environment variable that names a backend to try first, for calls that name none."""
 
 
 class FallbackWarning(RuntimeWarning):
@@ -89,14 +93,21 @@ def _first_willing(name: str | None, device: str, refusal: Callable[[str], str |
         return name
 
     reasons = []
-    for candidate, own_device in DEVICE_OF_BACKEND.items():
-        if own_device == device:
-            reason = load(candidate).unavailable() or refusal(candidate)
-            if reason is None:
-                return candidate
-            reasons.append(f"the {candidate} backend can't run this call: {reason}")
+    for candidate in _candidates(device, os.environ.get(_PREFERENCE)):
+        reason = None if candidate == FALLBACK else load(candidate).unavailable() or refusal(candidate)
+        if reason is None:
+            return candidate
+        reasons.append(f"the {candidate} backend can't run this call: {reason}")
     warn_of_fallback(", and ".join(reasons) or f"no fast backend serves {device} devices")
     return FALLBACK
+
+
+def _candidates(device: str, preferred: str | None) -> list[str]:
+    """Return the device's fast backends in the order to try them, after ``preferred`` if that serves the device."""
+    fast = [name for name, own_device in DEVICE_OF_BACKEND.items() if own_device == device]
+    if not preferred or check_choice(_PREFERENCE, preferred, DEVICE_OF_BACKEND) not in names_for(device):
+        return fast
+    return [preferred, *(name for name in fast if name != preferred)]
 
 
 @lru_cache(256)

@@ -7,9 +7,11 @@ import weakref
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.communication.group import Group
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_flashmask_npu as fm
+from paddle_flashmask_npu._core import pylayer_nodes
 
 from .. import fallbacks, reference
 from ..harness import check_attention, normal, random_inputs, to_numpy
@@ -133,10 +135,20 @@ def test_a_graph_is_freed_without_a_backward_pass(backend):
     assert held_by_the_graph() is None
 
 
+def on_one_rank(x):
+    parallel = fm.parallel.ContextParallel()
+    plan = parallel.plan(fm.masks.causal(5))
+    shard = parallel.shard(x, plan)
+    return parallel.gather(parallel.attention(shard, shard, shard, plan), plan)
+
+
 DIFFERENTIABLE = {
     "attention": lambda x: fm.flashmask_attention(x, x, x),
     "index_first_axis": lambda x: fm.index_first_axis(x, [0, 0]),
     "index_put_first_axis": lambda x: fm.index_put_first_axis(x, [1], 2),
+    "varlen": lambda x: fm.varlen_attention(*[x[0]] * 3, [0, 2, 5], [0, 2, 5]),
+    "unpad_input": lambda x: fm.unpad_input(x, [[1, 1, 0, 1, 0]])[0],
+    "context parallel": on_one_rank,
     "nsa": lambda x: fm.nsa_selected_attention(
         *[x[0]] * 3, paddle.zeros([5, 2, 1], "int32"), [0, 5], [0, 5], block_size=8, backend="portable"
     ),
@@ -144,14 +156,87 @@ DIFFERENTIABLE = {
 
 
 @pytest.mark.parametrize("function", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
-def test_a_second_backward_pass_is_an_error(function):
+def test_a_retained_graph_serves_any_number_of_passes(function):
     x = normal(np.random.default_rng(9), (1, 5, 2, 8))
-    loss = function(x).sum()
+    loss = (function(x) ** 2).sum()
     (first,) = paddle.grad([loss], [x], retain_graph=True)
     loss.backward(retain_graph=True)
-    np.testing.assert_array_equal(x.grad.numpy(), first.numpy())
+    (again,) = paddle.grad([loss], [x], retain_graph=True)
+    paddle.autograd.backward([loss], retain_graph=True)
+    loss.backward()
+    np.testing.assert_array_equal(again.numpy(), first.numpy())
+    np.testing.assert_allclose(x.grad.numpy(), 3 * first.numpy(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("function", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
+def test_a_pass_through_a_graph_that_was_not_retained_is_an_error(function):
+    x = normal(np.random.default_rng(9), (1, 5, 2, 8))
+    out = function(x)
+    out.sum().backward()
+    with pytest.raises(Exception, match="retain_graph"):
+        out.sum().backward()
+    with pytest.raises(Exception, match="retain_graph"):
+        paddle.grad([out.sum()], [x])
+
+
+def test_the_last_backward_pass_frees_what_was_saved():
+    mask = fm.masks.causal(20)
+    held_by_the_graph = weakref.ref(mask)
+    loss = fm.flashmask_attention(*random_inputs(np.random.default_rng(8), 20), mask).sum()
+    del mask
+    loss.backward(retain_graph=True)
+    gc.collect()
+    assert held_by_the_graph() is not None
+    loss.backward()
+    gc.collect()
+    assert held_by_the_graph() is None
+
+
+def test_a_retained_graph_survives_a_pass_that_failed():
+    x = normal(np.random.default_rng(9), (1, 5, 2, 8))
+    scaled = x * 2
+    hook = scaled.register_hook(lambda _: 1 / 0)
+    loss = fm.flashmask_attention(scaled, scaled, scaled).sum()
+    with pytest.raises(Exception, match="division by zero"):
+        loss.backward(retain_graph=True)
+    hook.remove()
+    loss.backward()
+    (expected,) = paddle.grad([fm.flashmask_attention(x * 2, x * 2, x * 2).sum()], [x])
+    np.testing.assert_allclose(x.grad.numpy(), expected.numpy(), atol=1e-5)
+
+
+def test_an_unknown_node_layout_gives_an_error_for_a_second_pass(monkeypatch):
+    monkeypatch.setattr(pylayer_nodes, "_context_offset", None)
+    monkeypatch.setattr(pylayer_nodes, "_NODE_NAME_START", b"another name")
+    loss = fm.flashmask_attention(*random_inputs(np.random.default_rng(8), 5)).sum()
+    loss.backward(retain_graph=True)
     with pytest.raises(Exception, match="already run through this call"):
         loss.backward()
+
+
+@fallbacks.may_fall_back(fallbacks.BIAS)
+def test_paddle_grad_of_some_inputs(backend):
+    rng = np.random.default_rng(12)
+    query, key, value = random_inputs(rng, 20)
+    leaves = {"query": query, "key": key, "value": value, "bias": normal(rng, (20, 20)), "sink": normal(rng, (2,))}
+    loss = fm.flashmask_attention(**leaves, causal=True, backend=backend).sum()
+    arrays = {name: to_numpy(tensor) for name, tensor in leaves.items()}
+    expected = reference.attention(**arrays, visible=CAUSAL, grad_out=np.ones(query.shape))
+    for names in (*itertools.combinations(leaves, 1), ("key", "sink")):
+        grads = paddle.grad([loss], [leaves[name] for name in names], retain_graph=True)
+        for name, grad in zip(names, grads, strict=True):
+            reference.assert_close(to_numpy(grad), expected.grads[name], "float32")
+    assert all(tensor.grad is None for tensor in leaves.values())
+
+
+def test_a_group_must_hold_one_rank():
+    inputs = random_inputs(np.random.default_rng(13), 5)
+    out = fm.flashmask_attention(*inputs, group=Group(0, 0, [0]))
+    np.testing.assert_array_equal(out.numpy(), fm.flashmask_attention(*inputs).numpy())
+    with pytest.raises(ValueError, match=r"got 2 ranks.*ContextParallel"):
+        fm.flashmask_attention(*inputs, group=Group(0, 0, [0, 1]))
+    with pytest.raises(TypeError, match="group must be None or"):
+        fm.flashmask_attention(*inputs, group=1)
 
 
 @pytest.mark.parametrize("function", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)

@@ -56,3 +56,19 @@ def test_a_named_backend_runs_or_raises(calls):
 def test_a_fallback_gives_every_reason_and_fails_a_test_that_does_not_expect_it(calls):
     with pytest.raises(registry.FallbackWarning, match=r"picky backend.*no softcap, and the fussy.*no dropout"):
         attend(softcap=1.0, dropout=0.5)
+
+
+def test_the_environment_names_a_backend_to_try_first(calls, monkeypatch):
+    monkeypatch.setenv("FLASHMASK_BACKEND", "fussy")
+    attend()
+    attend(dropout=0.5)
+    attend(backend="picky")
+    monkeypatch.setenv("FLASHMASK_BACKEND", "portable")
+    attend()  # It gives no warning.
+    monkeypatch.setitem(registry.DEVICE_OF_BACKEND, "fussy", "another device")
+    monkeypatch.setenv("FLASHMASK_BACKEND", "fussy")
+    attend()
+    assert calls == ["fussy", "picky", "picky", "picky"]
+    monkeypatch.setenv("FLASHMASK_BACKEND", "fastest")
+    with pytest.raises(ValueError, match="FLASHMASK_BACKEND must be one of"):
+        attend()
