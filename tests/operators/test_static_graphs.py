@@ -43,9 +43,9 @@ def test_to_static(name, full_graph, dtype):
         check(static, CAUSAL, paddle.to_tensor(-DOCUMENTS), dtype=dtype)
 
 
-def full_graph_of(*mask, **options):
-    def layer(query, key, value, *indices):
-        return fm.flashmask_attention(query, key, value, *mask, *indices, **options)
+def full_graph_of(mask=None, **options):
+    def layer(query, key, value, indices=None):
+        return fm.flashmask_attention(query, key, value, mask if indices is None else indices, **options)
 
     return paddle.jit.to_static(layer, full_graph=True)
 
