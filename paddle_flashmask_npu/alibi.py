@@ -7,10 +7,12 @@ from paddle import Tensor
 
 from ._core.checks import MAX_DENSE_CELLS, MAX_TOKENS, check_bool, check_int
 from ._core.tensors import FLOAT_DTYPES, dtype_name
+from ._core.untraced import untraced
 
 __all__ = ["alibi_bias", "alibi_slopes"]
 
 
+@untraced
 def alibi_slopes(num_heads: int, *, tp_rank: int = 0, tp_size: int = 1) -> Tensor:
     """Return ALiBi's slopes (Press et al., 2022) for the heads of one tensor-parallel rank.
 
@@ -37,6 +39,7 @@ def alibi_slopes(num_heads: int, *, tp_rank: int = 0, tp_size: int = 1) -> Tenso
     return paddle.to_tensor(_slopes(num_heads, tp_rank, tp_size))
 
 
+@untraced
 def alibi_bias(
     seqlen: int,
     num_heads: int,

@@ -15,6 +15,7 @@ from ._batching.streams import fill_stream_rows, sized_samples
 from ._core.arrays import ceil_div
 from ._core.checks import MAX_TOKENS, check_bool, check_choice, check_int
 from ._core.old_pickles import moved_names
+from ._core.untraced import untraced
 
 __all__ = ["PackedBatchSampler", "pack_documents", "pack_stream"]
 
@@ -23,6 +24,7 @@ __getattr__ = moved_names(__name__)
 _MAX_REPLICAS = 2**20
 
 
+@untraced
 def pack_documents(lengths: ArrayLike, capacity: int, *, too_long: str = "error") -> list[list[int]]:
     """Share documents out among few rows of ``capacity`` tokens. The same input always gives the same result.
 

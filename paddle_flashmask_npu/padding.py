@@ -24,6 +24,7 @@ from ._batching.documents import (
 )
 from ._core.checks import MAX_ROWS, MAX_TOKENS, check_bool, check_int, host_array, integer_list
 from ._core.host_memory import host_tensor, integers, require_tensor, tensor_beside
+from ._core.untraced import untraced
 from .pylayers import index_first_axis, index_put_first_axis
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
 ]
 
 
+@untraced
 def unpad_input(
     hidden_states: paddle.Tensor, attention_mask: ArrayLike
 ) -> tuple[paddle.Tensor, paddle.Tensor, paddle.Tensor, int]:
@@ -67,6 +69,7 @@ def unpad_input(
     return tokens, indices, cu_seqlens, documents.max_length
 
 
+@untraced
 def pad_input(hidden_states: paddle.Tensor, indices: ArrayLike, batch: int, seqlen: int) -> paddle.Tensor:
     """Put packed tokens back into a padded batch. This undoes `unpad_input`.
 
@@ -102,6 +105,7 @@ def pad_input(hidden_states: paddle.Tensor, indices: ArrayLike, batch: int, seql
     return rearrange(flat_batch, "(b s) ... -> b s ...", b=batch)
 
 
+@untraced
 def sequence_parallel_pad_inputs(
     input_ids_rmpad: ArrayLike, position_ids_rmpad: ArrayLike | None = None, sp_size: int = 1, pad_value: int = 0
 ) -> tuple[paddle.Tensor, paddle.Tensor | None, int]:
@@ -144,6 +148,7 @@ def sequence_parallel_pad_inputs(
     return ids, positions, pad_size
 
 
+@untraced
 def prepare_flashmask_inputs(
     input_ids: ArrayLike,
     position_ids: ArrayLike | None = None,
@@ -227,6 +232,7 @@ def prepare_flashmask_inputs(
     return result
 
 
+@untraced
 def cu_seqlens_from_position_ids(position_ids: ArrayLike) -> tuple[paddle.Tensor, int]:
     """Find the documents in packed positions. A document starts at each 0, and at the start of each row.
 

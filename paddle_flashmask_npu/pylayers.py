@@ -8,6 +8,7 @@ from ._core.checks import MAX_ROWS, check_int, integer_list
 from ._core.host_memory import require_tensor
 from ._core.pylayer_guards import guarded
 from ._core.rows import RowIndex
+from ._core.untraced import untraced
 
 __all__ = ["IndexFirstAxis", "IndexPutFirstAxis", "index_first_axis", "index_put_first_axis"]
 
@@ -77,6 +78,7 @@ class IndexPutFirstAxis(paddle.autograd.PyLayer):
         return ctx.rows.take_copy(grad_output), *ctx.index_gradients
 
 
+@untraced
 def index_first_axis(input: paddle.Tensor, indices: ArrayLike) -> paddle.Tensor:
     """Select rows of a tensor. A repeated index sums its gradients.
 
@@ -102,6 +104,7 @@ def index_first_axis(input: paddle.Tensor, indices: ArrayLike) -> paddle.Tensor:
     return IndexFirstAxis.apply(input, indices)
 
 
+@untraced
 def index_put_first_axis(values: paddle.Tensor, indices: ArrayLike, first_axis_dim: int) -> paddle.Tensor:
     """Put rows into a new tensor of zeros. Gradients flow back to the rows.
 

@@ -92,7 +92,7 @@ def documents_from_pad_id(input_ids: np.ndarray, pad_token_id: int, known_real: 
         warnings.warn(
             f"Row {nonempty_rows[has_gap][0]} of input_ids has pad_token_id ({pad_token_id}) between real tokens, and "
             "it is dropped as padding. If it is a real token there, such as an end-of-turn mark, pass attention_mask.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return rows
 

@@ -40,6 +40,22 @@ def untraced(function: Callable[P, T], in_static_graph: Callable[..., Any] | Non
     return wrapper
 
 
+def untraced_value_class(value_class: type[T]) -> type[T]:
+    """Decorate a public class that hashes by its contents, so that ``to_static`` can meet its constructor."""
+    target: Any = value_class
+    hash_contents = target.__hash__
+
+    def hash_if_built(self: T) -> int:
+        # to_static asks whether a new object is hashable before it calls __init__.
+        if not vars(self):
+            raise TypeError(f"a {value_class.__name__} has no hash until it is built")
+        return hash_contents(self)
+
+    target.__hash__ = hash_if_built
+    target.__init__ = untraced(target.__init__)
+    return value_class
+
+
 @cache
 def _paddle_compat() -> ModuleType:
     return import_module(".paddle_compat", __package__)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._core.checks import check_bool, check_choice, check_int
+from .._core.untraced import untraced
 from ..masks import FlashMask
 from ..masks.flashmask import stored_bytes
 from ..masks.tiles import live_stretches
@@ -54,6 +55,7 @@ class Explanation:
         )
 
 
+@untraced
 def explain(
     mask: FlashMask, backend: str = "ascend", *, heads: int | None = None, alibi: bool = False, dropout: bool = False
 ) -> Explanation:

@@ -6,11 +6,13 @@ import numpy as np
 
 from .._core.arrays import Ints
 from .._core.checks import MAX_TOKENS, check_iterable
+from .._core.untraced import untraced
 from .flashmask import FlashMask, column_runs, column_sources, from_column_runs, from_runs
 from .intervals import FEW_RUNS, each_run
 from .ragged import ColumnRuns, check_run_count, collect, offsets_of
 
 
+@untraced
 def join(masks: Iterable[FlashMask]) -> FlashMask:
     """Put masks end to end, as one longer sequence. Each part keeps its own mask and sees no other part.
 
@@ -54,6 +56,7 @@ def join(masks: Iterable[FlashMask]) -> FlashMask:
     return from_runs(each_run(starts, ends), rows_so_far, causal=causal)
 
 
+@untraced
 def stack(masks: Iterable[FlashMask]) -> FlashMask:
     """Make one batch of the given masks' batch rows, in order.
 

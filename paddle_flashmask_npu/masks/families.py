@@ -11,12 +11,14 @@ from numpy.typing import ArrayLike
 
 from .._core.arrays import Ints
 from .._core.checks import MAX_TOKENS, check_int, check_iterable, integer_list
+from .._core.untraced import untraced
 from .flashmask import FlashMask, from_runs
 from .intervals import diagonal_rows
 
 _INT64 = np.iinfo(np.int64)
 
 
+@untraced
 def full(length: int, *, num_queries: int | None = None) -> FlashMask:
     """Return the mask in which every query sees every key.
 
@@ -36,6 +38,7 @@ def full(length: int, *, num_queries: int | None = None) -> FlashMask:
     return from_runs([(np.zeros(keys, np.int32), queries)], queries, causal=False)
 
 
+@untraced
 def causal(length: int, *, num_queries: int | None = None) -> FlashMask:
     """Return the mask in which a query sees its own key and all earlier ones: ``j <= i``.
 
@@ -57,6 +60,7 @@ def causal(length: int, *, num_queries: int | None = None) -> FlashMask:
     return from_runs([(diagonal_rows(queries, keys), queries)], queries, causal=True)
 
 
+@untraced
 def sliding_window(length: int, left: int, right: int = 0) -> FlashMask:
     """Return the mask in which a query sees the keys near its own: ``i - left <= j <= i + right``.
 
@@ -78,6 +82,7 @@ def sliding_window(length: int, left: int, right: int = 0) -> FlashMask:
     return full(length).with_window((check_int("left", left), check_int("right", right)))
 
 
+@untraced
 def document(lengths: ArrayLike) -> FlashMask:
     """Return the mask of packed documents, in which a query sees every key of its own document.
 
@@ -99,6 +104,7 @@ def document(lengths: ArrayLike) -> FlashMask:
     return from_runs([(starts, ends)], len(ends), causal=False)
 
 
+@untraced
 def causal_document(lengths: ArrayLike) -> FlashMask:
     """Return the mask of packed documents, in which a query sees the keys of its own document with ``j <= i``.
 
@@ -120,6 +126,7 @@ def causal_document(lengths: ArrayLike) -> FlashMask:
     return _causal_until(ends)
 
 
+@untraced
 def shared_question(documents: Iterable[ArrayLike]) -> FlashMask:
     """Return the causal mask of documents in which several answers share one prompt, as in preference training.
 
@@ -156,6 +163,7 @@ def shared_question(documents: Iterable[ArrayLike]) -> FlashMask:
     return _causal_until(seen_until.repeat(part_lengths))
 
 
+@untraced
 def global_window(length: int, num_global: int, window: int) -> FlashMask:
     """Return the mask of a two-way window, ``abs(i - j) <= window``, with a few global tokens at the start.
 
@@ -187,6 +195,7 @@ def global_window(length: int, num_global: int, window: int) -> FlashMask:
     return from_runs([(0, num_global), (window_start, window_end)], length, causal=False)
 
 
+@untraced
 def causal_blockwise(lengths: ArrayLike) -> FlashMask:
     """Return the causal mask of in-context learning: each block sees itself, and the last block sees all blocks.
 
@@ -213,6 +222,7 @@ def causal_blockwise(lengths: ArrayLike) -> FlashMask:
     return from_runs([own_block, last_block], tokens, causal=True)
 
 
+@untraced
 def prefix_lm(length: int, prefix_length: int) -> FlashMask:
     """Return the mask in which a query sees the whole prefix, and the other keys with ``j <= i``.
 
@@ -235,6 +245,7 @@ def prefix_lm(length: int, prefix_length: int) -> FlashMask:
     return prefix_lm_document([length], [prefix_length])
 
 
+@untraced
 def prefix_lm_document(lengths: ArrayLike, prefix_lengths: ArrayLike) -> FlashMask:
     """Return the mask of packed documents, each of which is masked as `prefix_lm` does it.
 
@@ -271,6 +282,7 @@ def prefix_lm_document(lengths: ArrayLike, prefix_lengths: ArrayLike) -> FlashMa
     return from_runs([(first_rows, ends)], len(ends), causal=False)
 
 
+@untraced
 def qk_sparse(length: int, *, dropped_keys: ArrayLike = (), dropped_rows: tuple[int, int] = (0, 0)) -> FlashMask:
     """Return the causal mask without some of its keys and one run of its queries.
 
@@ -308,6 +320,7 @@ def qk_sparse(length: int, *, dropped_keys: ArrayLike = (), dropped_rows: tuple[
     return from_runs([above_dropped_rows, below_dropped_rows], length, causal=True)
 
 
+@untraced
 def eviction(expiry: ArrayLike) -> FlashMask:
     """Return the causal mask of a cache that evicts keys: ``j <= i < expiry[j]``.
 
@@ -328,6 +341,7 @@ def eviction(expiry: ArrayLike) -> FlashMask:
     return _causal_until(np.minimum(expiry, len(expiry)))
 
 
+@untraced
 def hash_sparse(buckets: ArrayLike) -> FlashMask:
     """Return the causal mask in which a query sees only the keys of its own hash bucket.
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from .._core.arrays import Ints
 from .._core.cache import LruCache
 from .._core.checks import MAX_TOKENS, check_bool, check_int, integer_list
+from .._core.untraced import untraced, untraced_value_class
 from . import algebra, dense, encoding, ragged, ranges, scanning, windows
 from .immutable import Immutable
 from .intervals import FEW_RUNS, Run, each_run, normal_form
@@ -34,6 +35,7 @@ MAX_PLANES = 2**16
 """The most batch rows, and the most heads, that `FlashMask.from_function` takes."""
 
 
+@untraced_value_class
 class FlashMask(Immutable):
     """An attention mask of any pattern, held as the runs of query rows that see each key column.
 
@@ -120,6 +122,7 @@ class FlashMask(Immutable):
         self.__dict__.update(shape=shape, max_runs=max_runs, _many_runs=runs, _prefers_causal=prefers_causal)
 
     @classmethod
+    @untraced
     def from_function(
         cls, visible: VisibleFunction, num_queries: int, num_keys: int | None = None, *, batch: int = 1, heads: int = 1
     ) -> "FlashMask":
@@ -158,6 +161,7 @@ class FlashMask(Immutable):
         return from_column_runs(scanning.scan(scanning.function_reader(visible), shape), shape, causal=True)
 
     @classmethod
+    @untraced
     def from_ranges(
         cls,
         row_ranges: ArrayLike,
@@ -199,6 +203,7 @@ class FlashMask(Immutable):
         return from_column_runs(runs, (1, 1, queries, keys), causal=bool(flags.any()))
 
     @classmethod
+    @untraced
     def from_dense(cls, visible: ArrayLike) -> "FlashMask":
         """Make a mask from a dense boolean one.
 
@@ -341,6 +346,7 @@ class FlashMask(Immutable):
             return indices, False
         return None, hides_later_keys(self)
 
+    @untraced
     def to_dense(self) -> NDArray[np.bool_]:
         """Write the mask out in full, for a test or a look at a small one.
 
@@ -356,6 +362,7 @@ class FlashMask(Immutable):
         """
         return dense.dense_of_runs(column_runs(self), self.shape)
 
+    @untraced
     def with_window(self, size: Window | None, *, positions: ArrayLike | None = None) -> "FlashMask":
         """Return this mask without the pairs that lie outside a sliding window.
 
@@ -414,6 +421,7 @@ class FlashMask(Immutable):
         runs = windows.cut_to_position_window(column_runs(self), shape, sides, position_ids)
         return from_column_runs(runs, shape, causal=self._prefers_causal or sides[1] == 0)
 
+    @untraced
     def slice(
         self, rows: Choice = None, columns: Choice = None, *, batch: Choice = None, heads: Choice = None
     ) -> "FlashMask":
@@ -507,18 +515,21 @@ class FlashMask(Immutable):
 
         return plot(self, path, batch=batch, head=head, ax=ax)
 
+    @untraced
     def __and__(self, other: "FlashMask") -> "FlashMask":
         """Return the mask of the pairs that both show. Batch sizes must be equal or 1, and so must head counts."""
         if not isinstance(other, FlashMask):
             return NotImplemented
         return _combine(self, other, algebra.intersection, causal=self._prefers_causal or other._prefers_causal)
 
+    @untraced
     def __or__(self, other: "FlashMask") -> "FlashMask":
         """Return the mask of the pairs that either shows. Batch sizes must be equal or 1, and so must head counts."""
         if not isinstance(other, FlashMask):
             return NotImplemented
         return _combine(self, other, algebra.union, causal=self._prefers_causal and other._prefers_causal)
 
+    @untraced
     def __invert__(self) -> "FlashMask":
         """Return the mask of the pairs that this one hides."""
         runs = column_runs(self)

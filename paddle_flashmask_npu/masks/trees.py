@@ -5,11 +5,13 @@ from numpy.typing import ArrayLike
 
 from .._core.arrays import Ints, concat_ranges
 from .._core.checks import MAX_TOKENS, integer_list
+from .._core.untraced import untraced
 from .families import checked_lengths
 from .flashmask import FlashMask, from_column_runs, from_runs
 from .ragged import ColumnRuns, check_run_count, collect, offsets_of
 
 
+@untraced
 def tree(parents: ArrayLike, lengths: ArrayLike | None = None) -> FlashMask:
     """Return the mask of a tree or a forest, in which a node sees its ancestors, and itself causally.
 

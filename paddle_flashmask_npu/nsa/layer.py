@@ -15,6 +15,7 @@ from .._core.paddle_compat import DType, autocast_dtype, same_place
 from .._core.rows import gather_rows
 from .._core.slices import pad
 from .._core.tensors import FLOAT_DTYPES, on_device, without_autocast
+from .._core.untraced import untraced
 from ..attention import flashmask_attention, varlen_attention
 from ..backends.nsa_contract import Selection, key_ranges
 from ..masks.varlen import checked_cu_seqlens
@@ -110,6 +111,7 @@ class NativeSparseAttention(nn.Layer):
         self.v_compressor = Compressor(self._sizes.compress_size, self.value_dim)
 
     # No parameter is keyword-only, because Paddle's recompute refuses those.
+    @untraced
     def forward(
         self, hidden_states: Tensor, cu_seqlens: Tensor | ArrayLike | None = None, return_topk_indices: bool = False
     ) -> Tensor | list[Tensor]:

@@ -6,6 +6,7 @@ from paddle import Tensor
 
 from .. import backends
 from .._core.checks import MAX_TOKENS, check_bool, check_choice, check_int
+from .._core.untraced import untraced
 from .._dispatch.arguments import PACKED, checked_inputs, checked_scale
 from .._dispatch.autograd import Operands, run
 from .._dispatch.local import EmptyAttention
@@ -16,6 +17,7 @@ from .block_indices import check_in_range, check_no_repeats, checked_topk_indice
 from .op import attend_selected
 
 
+@untraced
 def nsa_selected_attention(
     query: Tensor,
     key: Tensor,

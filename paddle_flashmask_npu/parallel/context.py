@@ -12,6 +12,7 @@ from paddle import Tensor
 
 from .. import backends
 from .._core.checks import MAX_TOKENS, check_bool, check_choice, check_int
+from .._core.untraced import untraced
 from .._dispatch.arguments import BATCHED, PACKED, Sizes
 from .._dispatch.autograd import Operands, needs_gradients, run
 from .._dispatch.prepare import prepare, results
@@ -64,6 +65,7 @@ class ContextParallel:
         [1.0, 1.5, 3.0, 3.5]
     """
 
+    @untraced
     def __init__(
         self,
         group: Group | str | None = None,
@@ -111,6 +113,7 @@ class ContextParallel:
         """
         return self._transport.size
 
+    @untraced
     def plan(self, mask: FlashMask, *, like: Plan | None = None) -> Plan:
         """Return the plan for a sequence. It sends nothing. Make it once for each batch, and use it in every layer.
 
@@ -132,6 +135,7 @@ class ContextParallel:
         """
         return Plan(mask, self._strategy, like)
 
+    @untraced
     def plan_varlen(
         self,
         cu_seqlens_q: Tensor | ArrayLike,
@@ -178,6 +182,7 @@ class ContextParallel:
         )
         return Plan(mask, self._strategy, like, global_positions)
 
+    @untraced
     def attention(
         self,
         query: Tensor,
@@ -311,6 +316,7 @@ class ContextParallel:
             dropout=params.dropout,
         )
 
+    @untraced
     def shard(self, tensor: Tensor | np.ndarray, plan: Plan, axis: int = 1) -> Tensor | np.ndarray:
         """Return this rank's tokens of a tensor that covers the whole sequence. It sends nothing.
 
@@ -343,6 +349,7 @@ class ContextParallel:
             return tensor.take(layout.own_positions.positions, axis)
         return sharding.shard(layout, tensor, axis)
 
+    @untraced
     def gather(self, tensor: Tensor, plan: Plan, axis: int = 1) -> Tensor:
         """Join the ranks' shards into the tensor of the whole sequence, on every rank. This reverses `shard`.
 
@@ -373,6 +380,7 @@ class ContextParallel:
             signature |= sharding.tensor_signature(tensor, axis)
         return sharding.gather(self._transport, sharding.plan_layout(plan, self.rank), tensor, axis)
 
+    @untraced
     def split_forward_gather_backward(
         self, tensor: Tensor, axis: int = 1, *, sizes: Tensor | ArrayLike | None = None
     ) -> Tensor:
@@ -408,6 +416,7 @@ class ContextParallel:
         layout = sharding.contiguous_layout(shard_sizes, self.rank)
         return sharding.split(self._transport, layout, tensor, axis, self._backward_check())
 
+    @untraced
     def gather_forward_split_backward(
         self, tensor: Tensor, axis: int = 1, *, sizes: Tensor | ArrayLike | None = None
     ) -> Tensor:
@@ -443,6 +452,7 @@ class ContextParallel:
             shard_sizes = self._transport.gather_integers([tensor.shape[axis]])[:, 0].tolist()
         return sharding.gather(self._transport, sharding.contiguous_layout(shard_sizes, self.rank), tensor, axis)
 
+    @untraced
     def mean_loss(
         self, token_losses: Tensor, valid: Tensor | None = None, *, grad_reduction: str | None = None
     ) -> Tensor:

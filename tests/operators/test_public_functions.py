@@ -3,17 +3,34 @@
 import ast
 import doctest
 import inspect
+import re
 
 import numpy as np
 import paddle
 import pytest
 
 import paddle_flashmask_npu as fm
+from paddle_flashmask_npu._core import untraced
 
-from ..docstrings import names_with_examples, public_objects
+from ..docstrings import public_objects
 
-# A picture's example writes a file, and doesn't belong in a model.
-NAMES = [name for name in names_with_examples() if not name.endswith(".plot")]
+# Translating an example takes about a second, so one of each kind stands for the rest.
+NAMES = [
+    "fm.FlashMask",
+    "fm.FlashMask.from_dense",
+    "fm.NativeSparseAttention.forward",
+    "fm.index_first_axis",
+    "fm.parallel.ContextParallel.attention",
+    "fm.unpad_input",
+    "fm.varlen_attention",
+]
+OUTSIDE_MODELS = re.compile(r"plot|install|Sampler|Collator|pack_stream|mesh_group")
+
+
+def test_every_function_that_a_model_may_call_is_untraced():
+    functions = {name: thing for name, thing in public_objects().items() if inspect.isroutine(thing)}
+    traced = [name for name, function in functions.items() if function.__code__.co_filename != untraced.__file__]
+    assert [name for name in traced if not OUTSIDE_MODELS.search(name)] == []
 
 
 def example_as_function(name):

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._core.arrays import Ints, concat_ranges
 from ..._core.checks import check_int, integer_list
+from ..._core.untraced import untraced
 from ...masks import FlashMask
 from .balance import balanced_groups
 from .workload import document_bounds, row_work
@@ -21,6 +22,7 @@ MAX_RANKS = 4096
 def split_sizes(length: int, parts: int) -> list[int]: ...
 @overload
 def split_sizes(length: Sequence[int] | Ints, parts: int) -> list[list[int]]: ...
+@untraced
 def split_sizes(length: int | Sequence[int] | Ints, parts: int) -> list[int] | list[list[int]]:
     """Return the sizes of a contiguous split, in which the first ``length % parts`` parts get one more token.
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..._core.arrays import Ints
 from ..._core.checks import check_int
+from ..._core.untraced import untraced
 from ...masks import FlashMask
 from ...masks.immutable import Immutable
 from ...masks.positions import Positions, whole_positions
@@ -96,6 +97,7 @@ class Plan(Immutable):
         """
         return len(self._rank_of_token)
 
+    @untraced
     def positions(self, rank: int) -> Ints:
         """Return the positions in the whole sequence of the tokens that a rank holds.
 
@@ -211,6 +213,7 @@ class Plan(Immutable):
         }
 
 
+@untraced
 def make_plan(
     mask: FlashMask,
     world_size: int,
