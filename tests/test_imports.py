@@ -63,7 +63,7 @@ def test_no_public_name_loads_an_optional_dependency():
 
 
 PRIVATE_PADDLE = re.compile(
-    r"paddle\.(base|_\w+|framework\.(_|core))\b|from paddle\S* import .*\b_\w|collective\._|\b_hcg\b"
+    r"paddle\.(base|_[^_]\w*|framework\.(_|core))\b|from paddle\S* import .*\b_\w|collective\._|\b_hcg\b"
     r"|\._(equals|copy_to|share_\w+|is_shared_\w+|register_\w+)\("
 )
 

@@ -28,7 +28,9 @@ OUTSIDE_MODELS = re.compile(r"plot|install|Sampler|Collator|pack_stream|mesh_gro
 
 
 def test_every_function_that_a_model_may_call_is_untraced():
-    functions = {name: thing for name, thing in public_objects().items() if inspect.isroutine(thing)}
+    functions = {
+        name: thing for name, thing in public_objects().items() if inspect.isfunction(thing) or inspect.ismethod(thing)
+    }
     traced = [name for name, function in functions.items() if function.__code__.co_filename != untraced.__file__]
     assert [name for name in traced if not OUTSIDE_MODELS.search(name)] == []
 
