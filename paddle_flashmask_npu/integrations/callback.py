@@ -2,23 +2,27 @@
 
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+import paddle
 from paddle import Tensor, nn
 from paddle.distributed import fleet
 
-from .._core.checks import check_choice, check_int
+from .._core.checks import check_bool, check_choice, check_int
 from ..collator import FlashMaskCollator
 from ..masks import FlashMask
 from ..packing import PackedBatchSampler
 from ..parallel import ContextParallel
 from .batches import INDICES, batch_mask, document_lengths
 from .decoders import DecoderHook, context_parallel_size, token_shape
-from .patches import hooks_of
-from .sharding import LanguageModelHook, Sharding
+from .library import Library
+from .patches import HookedCall, hooks_of, replaced
+from .sharding import ShardedModel, Sharding
+from .token_mean import TokenMeanStep
 
 
 @dataclass
@@ -55,6 +59,8 @@ class _Totals:
 class Callback:
     """Runs context parallelism, reorders a `PackedBatchSampler` for each epoch, and logs what packing gains."""
 
+    _library: Library
+
     def __init__(
         self,
         *,
@@ -62,6 +68,7 @@ class Callback:
         ulysses_degree: int = 1,
         kv_cache: str | None = None,
         cache_interval: int | None = None,
+        token_mean: bool = False,
     ) -> None:
         check_choice("kv_cache", kv_cache, (None, "half", "full"))
         self._algorithm = algorithm
@@ -72,8 +79,10 @@ class Callback:
         self._clock = time.perf_counter()
         self._epoch = 0
         self._batch: dict[str, Any] | None = None
-        self._gradient_hooks: list[Any] = []
-        self._sharded: set[LanguageModelHook] = set()
+        self._token_mean = check_bool("token_mean", token_mean)
+        self._token_mean_step: TokenMeanStep | None = None
+        self._sharded: ShardedModel | None = None
+        self._undo_sharing: ExitStack | None = None
 
     def __getattr__(self, name: str) -> Any:
         # In place of a TrainerCallback base class, so that this module imports without either trainer.
@@ -95,6 +104,8 @@ class Callback:
         self._check_arguments(args)
         if not any(hooks_of(model, DecoderHook)):
             raise ValueError(f"{type(model).__name__} would ignore a packed batch's mask; call enable(model) first")
+        if self._token_mean and self._token_mean_step is None:
+            raise ValueError("token_mean=True works through Trainer.train, so a subclass must call super().train()")
         _warn_of_removed_columns(train_dataloader, args)
         self._stop_sharing()  # A run that failed never reached its end.
         if context_parallel_size() > 1:
@@ -112,30 +123,51 @@ class Callback:
             raise ValueError(
                 f"sharding={stages[0]!r} never adds up the context-parallel ranks' gradients; use 'stage1'"
             )
-        hooks = set(hooks_of(model, LanguageModelHook))
-        shared = {id(parameter) for hook in hooks for parameter in hook.model.parameters()}
-        trained = {name: parameter for name, parameter in model.named_parameters() if not parameter.stop_gradient}
-        outside = [name for name, parameter in trained.items() if id(parameter) not in shared]
-        if outside:
-            raise ValueError(
-                f"context parallelism serves causal language models, and {type(model).__name__} trains {outside[0]} "
-                "outside one; train it with data, sharding or tensor parallelism"
-            )
+        args.split_inputs_sequence_dim = False  # The Trainer's own split knows nothing of masks.
+        self._undo_sharing = ExitStack()
+        self._undo_sharing.enter_context(self._sharing(model))
+        for parameter in model.parameters():
+            if not parameter.stop_gradient:
+                # Paddle's fused all-reduce scrambles a strided gradient, which a weight used through .t() gets.
+                self._undo_sharing.callback(parameter.register_hook(_contiguous).remove)
+
+    @contextmanager
+    def _sharing(self, model: nn.Layer) -> Iterator[ShardedModel]:
+        """Put the hooks of context parallelism on the model for a ``with`` block, unless they are on it already."""
+        if self._sharded is not None:
+            yield self._sharded
+            return
         group = fleet.get_hybrid_communicate_group().get_sep_parallel_group()
         cp = ContextParallel(group, self._algorithm, ulysses_degree=self._ulysses_degree)
-        self._sharded = hooks
-        for hook in hooks:
-            hook.sharding = Sharding(cp=cp, kv_cache=self._kv_cache, cache_interval=self._cache_interval)
-        args.split_inputs_sequence_dim = False  # The Trainer's own split knows nothing of masks.
-        # Paddle's fused all-reduce scrambles a strided gradient, which a weight used through .t() gets.
-        self._gradient_hooks += [parameter.register_hook(_contiguous) for parameter in trained.values()]
+        sharding = Sharding(cp=cp, kv_cache=self._kv_cache, cache_interval=self._cache_interval)
+        sharded = ShardedModel(model, self._library, sharding)
+        with sharded.hooked(), replaced(self, "_sharded", sharded):
+            yield sharded
 
     def _stop_sharing(self, *args: Any, **kwargs: Any) -> None:
         """Undo `_start_sharing`, so that the model runs whole rows again."""
-        while self._sharded:
-            self._sharded.pop().sharding = None
-        while self._gradient_hooks:
-            self._gradient_hooks.pop().remove()
+        if self._undo_sharing is not None:
+            self._undo_sharing.close()
+            self._undo_sharing = None
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, *, model: nn.Layer, **_: Any) -> None:
+        """Give every expert a gradient. One rank's tokens may miss an expert, and the ranks must add up the same ones."""
+        if self._sharded is None:
+            return
+        for name, parameter in model.named_parameters():
+            if ".experts." in name and not parameter.stop_gradient and _gradient_of(parameter) is None:
+                parameter.backward(paddle.zeros_like(parameter))
+
+    def on_optimizer_begin(self, args: Any, state: Any, control: Any, *, model: nn.Layer, **_: Any) -> None:
+        """Turn the sum of the context-parallel ranks' gradients, which the Trainer takes, into their mean."""
+        if self._token_mean_step is not None and self._token_mean_step.waiting:
+            raise RuntimeError("token_mean=True needs optimizer steps of gradient_accumulation_steps batches each")
+        if self._sharded is None:
+            return
+        with paddle.no_grad():
+            for parameter in model.parameters():
+                if (gradient := _gradient_of(parameter)) is not None:
+                    gradient.scale_(1 / self._sharded.sharding.cp.world_size)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, *, train_dataloader: Any, **_: Any) -> None:
         """Give a `PackedBatchSampler` its epoch. PaddleFormers does that only for its own samplers."""
@@ -174,6 +206,49 @@ class Callback:
     on_train_end = _stop_sharing
     on_evaluate = _restart_clock
     on_save = _restart_clock
+
+
+def train_with_callback(trainer: Any, call: HookedCall) -> Any:
+    """Run one call of ``trainer.train``, with the changes to the Trainer that its `Callback` asks for."""
+    callback = _callback_of(trainer)
+    if callback is None:
+        return call.run()
+    with ExitStack() as changes:
+        changes.callback(callback._stop_sharing)
+        if context_parallel_size() > 1:
+            # It goes first, so that the other callbacks see the mean of the ranks' gradients.
+            trainer.callback_handler.callbacks.sort(key=lambda other: other is not callback)
+        if callback._token_mean:
+            step = TokenMeanStep(trainer, callback._library)
+            changes.enter_context(step.hooked())
+            changes.enter_context(replaced(callback, "_token_mean_step", step))
+        return call.run()
+
+
+@contextmanager
+def sharded_evaluation(trainer: Any, *, needs_logits: bool) -> Iterator[None]:
+    """Share out the rows that the Trainer evaluates in a ``with`` block, if it has the callback and ranks to share."""
+    callback = _callback_of(trainer)
+    generates = getattr(trainer, "do_generation", False) or getattr(trainer.args, "predict_with_generate", False)
+    if callback is None or generates or context_parallel_size() == 1:
+        yield
+        return
+    with (
+        callback._sharing(trainer.model) as sharded,
+        replaced(sharded, "evaluating", True),
+        replaced(sharded, "needs_logits", needs_logits),
+    ):
+        yield
+
+
+def _callback_of(trainer: Any) -> Callback | None:
+    return next((each for each in trainer.callback_handler.callbacks if isinstance(each, Callback)), None)
+
+
+def _gradient_of(parameter: Tensor) -> Tensor | None:
+    """Return a parameter's gradient, which ``amp_master_grad`` keeps under another name."""
+    main_grad = getattr(parameter, "main_grad", None)
+    return parameter.grad if main_grad is None else main_grad
 
 
 def _contiguous(gradient: Tensor | None) -> Tensor | None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.distributed import fleet
 
 from .._batching.documents import IGNORED_LABEL
 from .._core.arrays import Ints
@@ -21,6 +22,8 @@ from .._core.rows import RowIndex
 from .._core.slices import pad
 from ..packing import PackedBatchSampler
 from .batches import INDICES, batch_mask, last_rows
+from .callback import sharded_evaluation
+from .decoders import context_parallel_size
 from .patches import HookedCall, replaced
 
 _SAMPLE_LENGTHS = "flashmask_sample_lengths"
@@ -33,20 +36,39 @@ def evaluate_by_sample(trainer: Any, call: HookedCall) -> Any:
     collating_loader = getattr(loader, "_dataloader", loader)
     sampler = getattr(loader, "batch_sampler", None)
     step = _UnpackingStep(trainer.prediction_step)
+    loss_only = call.arguments.get("prediction_loss_only")
+    if loss_only is None:
+        loss_only = trainer.args.prediction_loss_only
+    copies = context_parallel_size()
     with ExitStack() as changes:
+        changes.enter_context(sharded_evaluation(trainer, needs_logits=not loss_only))
         changes.enter_context(replaced(trainer, "prediction_step", step))
         if collate := getattr(collating_loader, "collate_fn", None):
             changes.enter_context(replaced(collating_loader, "collate_fn", partial(_collate_with_lengths, collate)))
-        if not isinstance(sampler, PackedBatchSampler):
-            return call.run()
-        # This sampler's batches differ in size, also between ranks.
-        changes.enter_context(replaced(trainer, "_nested_gather", partial(_gather_uneven, trainer._nested_gather)))
-        # Under max_evaluate_steps, the Trainer keeps only batch_size results from each step.
-        changes.enter_context(replaced(sampler, "batch_size", max(map(len, sampler), default=1)))
+        if copies > 1 or isinstance(sampler, PackedBatchSampler):  # That sampler's batches differ in size among ranks.
+            changes.enter_context(replaced(trainer, "_nested_gather", partial(_gather_uneven, trainer._nested_gather)))
+        if copies > 1 and trainer.compute_metrics is not None:
+            compute_metrics = partial(_metrics_without_copies, trainer.compute_metrics, copies)
+            changes.enter_context(replaced(trainer, "compute_metrics", compute_metrics))
+        if isinstance(sampler, PackedBatchSampler):
+            # Under max_evaluate_steps, the Trainer keeps only batch_size results from each step.
+            changes.enter_context(replaced(sampler, "batch_size", max(map(len, sampler), default=1)))
         output = call.run()
-    if call.arguments.get("max_eval_iters", -1) > 0:
+    output = output._replace(
+        predictions=_without_copies(output.predictions, copies), label_ids=_without_copies(output.label_ids, copies)
+    )
+    if isinstance(sampler, PackedBatchSampler) and call.arguments.get("max_eval_iters", -1) > 0:
         return output._replace(num_samples=step.samples * trainer.args.dataset_world_size)
     return output
+
+
+def _without_copies(results: Any, copies: int) -> Any:
+    """Return each array with one row for each sample, where `_gather_uneven` gave it ``copies``."""
+    return paddle.utils.map_structure(lambda rows: rows[::copies] if np.ndim(rows) else rows, results)
+
+
+def _metrics_without_copies(compute_metrics: Callable[[Any], Any], copies: int, prediction: Any) -> Any:
+    return compute_metrics(type(prediction)(*_without_copies(list(prediction), copies)))
 
 
 def _collate_with_lengths(collate: Callable[[Any], Any], samples: Any) -> Any:
@@ -120,15 +142,21 @@ def _one_row_per_sample(packed: Tensor, lengths: Ints) -> Tensor:
 
 
 def _gather_uneven(gather: Callable[[Any], Any], tensors: Any) -> Any:
-    """Join the ranks' tensors along their first axis, with a ``gather`` that needs that axis equal on all ranks."""
+    """Join the ranks' tensors along their first axis, with a ``gather`` that needs that axis equal on all ranks.
+
+    The Trainer expects each sample once from every context-parallel rank, and cuts off the end of the results. So the
+    copies of a sample are put side by side.
+    """
+    copies = context_parallel_size()
+    is_first_copy = copies == 1 or fleet.get_hybrid_communicate_group().get_sep_parallel_rank() == 0
 
     def gather_one(tensor: Any) -> Any:
         if not isinstance(tensor, Tensor) or not tensor.ndim:
             return gather(tensor)
-        counts = gather(paddle.to_tensor([len(tensor)])).numpy()
+        counts = gather(paddle.to_tensor([len(tensor) if is_first_copy else 0])).numpy()
         most = int(counts.max())
         joined = gather(pad(tensor, 0, most))
-        real_rows = np.flatnonzero(np.arange(most) < counts[:, None])
+        real_rows = np.flatnonzero(np.arange(most) < counts[:, None]).repeat(copies)
         return RowIndex(real_rows, len(joined)).take_copy(joined)
 
     return paddle.utils.map_structure(gather_one, tensors)

@@ -16,6 +16,7 @@ from paddle import nn
 
 from ..collator import FlashMaskCollator
 from .batches import INDICES, batch_mask, is_plain_causal
+from .callback import train_with_callback
 from .decoders import DecoderHook, cached_tokens, token_shape
 from .evaluation import evaluate_by_sample
 from .library import Library
@@ -30,7 +31,7 @@ _SPARSE_LABEL_SETTINGS = ("use_filtered_label_loss", "use_sparse_head_and_loss_f
 def hook_library(library: Library) -> None:
     """Hook the library's ``Trainer`` and ``PretrainedModel`` classes, once."""
     trainer_class = import_module(f"{library.name}.trainer").Trainer
-    _hook_trainer_method(library, trainer_class, "train", lambda trainer, call: call.run())
+    _hook_trainer_method(library, trainer_class, "train", train_with_callback)
     _hook_trainer_method(library, trainer_class, "evaluation_loop", evaluate_by_sample)
     _guard_models(library, import_module(f"{library.name}.transformers.model_utils").PretrainedModel)
 

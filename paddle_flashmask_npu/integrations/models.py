@@ -6,9 +6,9 @@ from .. import backends
 from .._core.paddle_compat import TO_STATIC_RECORD
 from .decoders import NO_STATIC_GRAPH, DecoderHook, WrapperHook
 from .library import Family, Library
+from .losses import LanguageModelHook
 from .patches import is_wrapped, layers, replace, restore, wrap_everywhere, wrap_forward
 from .served import served_decoders, token_mixer
-from .sharding import LanguageModelHook
 
 
 def enable_model(model: nn.Layer, library: Library, backend: str | None) -> None:
@@ -50,7 +50,7 @@ def _hook_decoder(
     wrap_everywhere(model, decoder, hook)
     for layer in layers(model):
         if library.is_a(layer, family.package, family.language_model) and decoder in layer.children():
-            wrap_everywhere(model, layer, LanguageModelHook(layer, hook, library))
+            wrap_everywhere(model, layer, LanguageModelHook(layer, hook))
     return hook
 
 

@@ -95,13 +95,15 @@ class FlashMaskCallback(Callback):
     """A callback for PaddleNLP's Trainer that runs context parallelism and logs what packing gains.
 
     It also reorders a `PackedBatchSampler` for each epoch. ``context_parallel_degree`` in the training arguments
-    turns context parallelism on, and the options below matter only then.
+    turns context parallelism on, and the first four options matter only then.
 
     Args:
         algorithm: How the ranks exchange keys and values, as in `ContextParallel`.
         ulysses_degree: How many ranks share out the heads, as in `ContextParallel`.
         kv_cache: ``"half"`` keeps other ranks' keys for the backward pass, and ``"full"`` keeps their values too.
         cache_interval: ``n`` caches only layers 0, ``n + 1``, ``2 (n + 1)`` and so on. Alone, it implies ``"full"``.
+        token_mean: Make a step's loss and gradient the mean over all its labels, across accumulated batches and ranks.
+            Otherwise each batch counts equally, however many labels it has.
 
     Raises:
         ValueError: If an option is out of range, or when training begins with a model that is not enabled.
@@ -131,6 +133,8 @@ class FlashMaskCallback(Callback):
         >>> logged["padding_avoided"]
         0.3333
     """
+
+    _library = _LIBRARY
 
     def _check_arguments(self, args: Any) -> None:
         """Refuse the kinds of parallelism that an enabled model can't take part in."""

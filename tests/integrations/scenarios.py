@@ -113,12 +113,10 @@ def check_refusals(folder):
 
     with pytest.raises(ValueError, match=r"pass callbacks=\[FlashMaskCallback\(\)\]"):
         attempt(enabled_model(), None, split_inputs_sequence_dim=False)
-    with pytest.raises(ValueError, match="output_hidden_states needs the whole sequence"):
-        attempt(enabled_model(output_hidden_states=True), hooks.FlashMaskCallback())
-    scored = paddle.nn.Sequential(tiny_model(), paddle.nn.Linear(2, 1))
-    hooks.enable(scored)
-    with pytest.raises(ValueError, match=r"Sequential trains 1\.weight"):
-        attempt(scored, hooks.FlashMaskCallback())
+    with pytest.raises(ValueError, match="num_nextn_predict_layers needs the whole sequence"):
+        model = enabled_model()
+        model.config.num_nextn_predict_layers = 1
+        attempt(model, hooks.FlashMaskCallback())
     args = training_arguments(folder, **CONTEXT)
     args.sharding = [import_module(f"{NAME}.trainer.trainer_utils").ShardingOption("stage2")]  # It takes four ranks.
     with pytest.raises(ValueError, match="sharding='stage2'"):

@@ -10,7 +10,7 @@ import pytest
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import paddle_flashmask_npu as fm
-from paddle_flashmask_npu.integrations import callback, patches, sharding
+from paddle_flashmask_npu.integrations import callback
 
 from ..pages import ROOT, python_blocks
 from .trainers import (
@@ -125,10 +125,11 @@ def test_context_parallelism_with_master_gradients(begin_sharing):
 
 def test_sharing_ends_with_training(begin_sharing):
     model = enabled_model()
-    started, (hook,) = begin_sharing(model), patches.hooks_of(model, sharding.LanguageModelHook)
-    assert hook.sharding is not None
+    whole = model.forward
+    started = begin_sharing(model)
+    assert model.forward is not whole
     started.on_train_end(None, None, None)
-    assert hook.sharding is None
+    assert model.forward is whole
 
 
 @pytest.mark.parametrize(("table", "remove"), [(True, True), (True, False), (False, True)])

@@ -32,6 +32,23 @@ def _run_as_in_training(layer: nn.Layer, call: HookedCall) -> Any:
         return call.run()
 
 
+def _keep_gpt_oss_router_scores(layer: nn.Layer, model: nn.Layer) -> None:
+    """Make a GPT-OSS layer return its router's scores when asked. It returns None, on which the router loss fails."""
+    wrap_forward(layer, partial(_run_with_router_scores, layer))
+
+
+def _run_with_router_scores(layer: nn.Layer, call: HookedCall) -> Any:
+    if not call.arguments.get("output_router_logits"):
+        return call.run()
+    scores = []
+    handle = layer.mlp.register_forward_post_hook(lambda mlp, inputs, output: scores.append(output[1]))
+    try:
+        *others, _ = call.run()
+    finally:
+        handle.remove()
+    return (*others, *scores)
+
+
 def _route_ocr_vision_attention(attention: nn.Layer, model: nn.Layer) -> None:
     """Route a layer of PaddleOCR-VL's vision tower, which lies outside the decoder and makes its own indices."""
     backend = next(hooks_of(model, DecoderHook)).backend
@@ -70,6 +87,7 @@ def _run_if_images_have_positions(call: HookedCall) -> Any:
 
 QUIRKS = (
     Quirk(package="ernie4_5", class_name="Ernie4_5Model", check=_check_ernie),
+    Quirk(package="gpt_oss", class_name="GptOssDecoderLayer", mend=_keep_gpt_oss_router_scores),
     Quirk(package="gpt_oss", class_name="GptOssExperts", mend=_mend_gpt_oss_experts),
     Quirk(package="paddleocr_vl", class_name="PaddleOCRAttention", mend=_route_ocr_vision_attention),
     Quirk(package="paddleocr_vl", class_name="Ernie4_5Model", check=_check_ernie, mend=_mend_ocr_text_positions),

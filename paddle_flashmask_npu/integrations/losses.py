@@ -1,0 +1,68 @@
+"""Finds a language model's head and its labels, and keeps padding out of a MoE router's loss."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+from paddle import Tensor, nn
+
+from .._batching.documents import IGNORED_LABEL
+from .._core.rows import RowIndex
+from ..parallel.sharding import with_gradient
+from .batches import INDICES, batch_mask, last_rows
+from .decoders import DecoderHook, token_shape
+from .patches import HookedCall, layers, replaced
+
+_ROUTER_LOSS = "load_balancing_loss_func"
+
+
+def language_models(model: nn.Layer, decoder: nn.Layer) -> list[nn.Layer]:
+    """Return the layers of ``model`` that put an ``lm_head`` of their own on this decoder."""
+    with_heads = (layer for layer in layers(model) if "lm_head" in dict(layer.named_children()))
+    return [layer for layer in with_heads if decoder in layer.sublayers()]
+
+
+def ignored_label(criterion: nn.Layer | None) -> int:
+    """Return the label that a library's cross-entropy leaves out."""
+    return getattr(criterion, "ignored_index", getattr(criterion, "ignore_index", IGNORED_LABEL))
+
+
+class LanguageModelHook:
+    """Wraps the ``forward`` of a model such as ``LlamaForCausalLM``, for what it does with a mask outside its decoder.
+
+    A MoE model's router loss knows padding only from an ``attention_mask``, which the model drops beside indices.
+    """
+
+    def __init__(self, model: nn.Layer, decoder: DecoderHook) -> None:
+        self.model = model
+        self.decoder = decoder
+
+    def __call__(self, call: HookedCall) -> Any:
+        self.decoder.index_documents(call.arguments)
+        with ExitStack() as changes:
+            if call.arguments.get(INDICES) is not None:
+                for module in {sys.modules.get(kind.__module__) for kind in type(self.model).__mro__}:
+                    if router_loss := getattr(module, _ROUTER_LOSS, None):
+                        mended = partial(_router_loss_of_real_tokens, router_loss, call.arguments)
+                        changes.enter_context(replaced(module, _ROUTER_LOSS, mended))
+            return call.run()
+
+
+def _router_loss_of_real_tokens(
+    router_loss: Callable[..., Any], arguments: dict[str, Any], scores: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Call a model's router loss without the padding's rows in each layer's ``[batch * length, experts]`` scores."""
+    batch, length = token_shape(arguments)
+    mask = batch_mask(arguments[INDICES], None, batch, length, length)
+    is_real = np.broadcast_to(last_rows(mask) > 0, (batch, length))
+    real_tokens = RowIndex(np.flatnonzero(is_real), is_real.size)
+
+    def without_padding(layer_scores: Tensor) -> Tensor:
+        return with_gradient(layer_scores, forward=real_tokens.take, backward=real_tokens.spread)
+
+    if isinstance(scores, tuple) and not is_real.all():
+        scores = tuple(map(without_padding, scores))
+    return router_loss(scores, *args, **kwargs)

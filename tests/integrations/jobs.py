@@ -1,0 +1,261 @@
+"""Training jobs on packed rows, and what the stock model gives for them on each sample alone.
+
+`python -m tests.integrations.jobs FOLDER` is one of two ranks, which runs them all.
+"""
+
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle import nn
+
+import paddle_flashmask_npu as fm
+
+from .scenarios import CONTEXT, FULL_RECOMPUTE
+from .test_vision import pictured_samples
+from .trainers import (
+    INDICES,
+    IS_NLP,
+    NAME,
+    Samples,
+    decoder_of,
+    documents,
+    gradients,
+    hooks,
+    make_trainer,
+    tensors,
+    tiny_model,
+    training_arguments,
+)
+
+# In pairs, these have 2, 24, 0, 41, 9 and 30 labels.
+UNEVEN = documents([2, 2, 12, 14, 1, 1, 30, 13, 4, 7, 25, 7])
+
+
+def randomize(parameters):
+    rng = np.random.default_rng(1)
+    for parameter in parameters:
+        parameter.set_value((rng.normal(size=parameter.shape) * 0.2).astype("float32"))
+
+
+def alone(sample):
+    """The batch of one sample, made without the collator."""
+    batch = {key: value for key, value in sample.items() if key != "position_ids"}
+    batch["labels"] = [*sample["input_ids"][1:], -100]
+    if "returns" in sample:
+        batch["returns"] = [*sample["returns"][1:], 0.0]
+    by_token = ("input_ids", "labels", "returns", "token_type_ids", "intervention_locations")
+    return tensors({key: [value] if key in by_token else value for key, value in batch.items()})
+
+
+def loss_of(output):
+    return output["loss"] if isinstance(output, dict) else output[0]
+
+
+def token_mean(model, samples):
+    labelled = [sample for sample in samples if len(sample["input_ids"]) > 1]
+    counts = [len(sample["input_ids"]) - 1 for sample in labelled]
+    losses = [loss_of(model(**alone(sample))) for sample in labelled]
+    return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
+
+
+class Critic(nn.Layer):
+    """Token types go in before the language model, and a value head comes after. The output weights serve twice."""
+
+    def __init__(self, through_language_model):
+        super().__init__()
+        self.language_model, self.through_language_model = tiny_model(), through_language_model
+        self.types, self.value_head = nn.Embedding(2, 32), nn.Linear(32, 1)
+        randomize([*self.types.parameters(), *self.value_head.parameters()])
+
+    def forward(
+        self, input_ids, labels, returns, token_type_ids, position_ids=None, attn_mask_startend_row_indices=None
+    ):
+        decoder = decoder_of(self.language_model)
+        inputs = {"position_ids": position_ids, INDICES: attn_mask_startend_row_indices, "return_dict": True}
+        inputs["inputs_embeds"] = decoder.embed_tokens(input_ids) + self.types(token_type_ids)
+        if self.through_language_model:
+            output = self.language_model(**inputs, labels=labels, output_hidden_states=True)
+            loss, states = output.loss, output.hidden_states[-1] + output.hidden_states[1]
+        else:
+            loss, states = 0, decoder(**inputs)[0]
+        values = self.value_head(states).squeeze(-1) + self.language_model.lm_head(states)[..., 3]
+        counted = (labels != -100).astype("float32")
+        return (loss + ((values - returns.astype("float32")) ** 2 * counted).sum() / counted.sum(), values)
+
+
+class Policy(nn.Layer):
+    """A policy-gradient loss, from the logits and a value for each label."""
+
+    def __init__(self):
+        super().__init__()
+        self.language_model = tiny_model()
+
+    def forward(
+        self, input_ids, labels, returns, token_type_ids, position_ids=None, attn_mask_startend_row_indices=None
+    ):
+        inputs = {"position_ids": position_ids, INDICES: attn_mask_startend_row_indices, "return_dict": True}
+        logits = self.language_model(input_ids=input_ids, **inputs).logits
+        losses = nn.functional.cross_entropy(logits, labels, reduction="none").reshape(labels.shape)
+        return ((losses * returns.astype("float32")).sum() / (labels != -100).astype("float32").sum(), logits)
+
+
+def valued_samples():
+    rng = np.random.default_rng(2)
+    return [
+        sample | {"returns": rng.normal(size=length).tolist(), "token_type_ids": rng.integers(0, 2, length).tolist()}
+        for sample, length in zip(documents([9, 3, 14, 6]), [9, 3, 14, 6], strict=True)
+    ]
+
+
+def positioned(samples, model):
+    for sample in samples:
+        batch = alone(sample)
+        owner = model if hasattr(model, "get_rope_index") else model.model
+        sample["position_ids"] = owner.get_rope_index(batch["input_ids"], batch["image_grid_thw"])[0][:, 0].numpy()
+    return samples
+
+
+def with_router_loss(model, samples):
+    """The cross-entropy, and Switch Transformer's balance loss over the scores that each sample gets alone."""
+    scores = []
+    routers = [layer.mlp for layer in decoder_of(model).layers]
+    handles = [each.register_forward_post_hook(lambda _, __, output: scores.append(output[1])) for each in routers]
+    model.config.output_router_logits = False
+    loss = token_mean(model, samples)
+    for handle in handles:
+        handle.remove()
+    shares = nn.functional.softmax(paddle.concat(scores))
+    experts = shares.shape[1]
+    chosen = np.bincount(np.argsort(-shares.numpy())[:, :2].ravel(), minlength=experts) / len(shares)
+    return loss + ROUTER["router_aux_loss_coef"] * experts * (shares.mean(0) * paddle.to_tensor(chosen, "float32")).sum()
+
+
+class Job(NamedTuple):
+    model: Callable = tiny_model
+    samples: Callable = lambda: UNEVEN
+    steps: tuple = (range(4),)
+    """The samples of each optimizer step, of which each batch has two."""
+    arguments: dict = {}  # noqa: RUF012
+    collator: dict = {}  # noqa: RUF012
+    algorithm: str = "adaptive"
+    reference: Callable = token_mean
+
+
+VALUES = {
+    "samples": valued_samples,
+    "collator": {"token_fields": {"token_type_ids": 0}, "label_fields": {"returns": 0.0}, "pad_to_multiple_of": 8},
+}
+ROUTER = {"output_router_logits": True, "router_aux_loss_coef": 2.0, "num_experts_per_tok": 2}
+ROUTER["num_experts" if IS_NLP else "num_local_experts"] = 5
+JOBS = {
+    "accumulation": Job(steps=(range(4), range(4, 8), range(8, 12))),
+    "recompute": Job(
+        lambda: tiny_model(**FULL_RECOMPUTE), arguments={"recompute": True} if IS_NLP else FULL_RECOMPUTE
+    ),
+    "a row shorter than the ranks": Job(samples=lambda: [*documents([1]), {"input_ids": []}, *UNEVEN[2:4]]),
+    "a value head beside the language model's loss": Job(lambda: Critic(True), **VALUES),
+    "a value head on the decoder": Job(lambda: Critic(False), **VALUES),
+    "a policy gradient": Job(Policy, **VALUES),
+}
+if not IS_NLP:
+    # The halves of the row meet at column 10, inside the first sample's image.
+    JOBS["images"] = Job(
+        lambda: tiny_model("ocr"),
+        lambda: positioned(pictured_samples(6)[::-1], tiny_model("ocr")),
+        steps=(range(2),),
+        algorithm="ulysses",
+    )
+    JOBS["a router loss"] = Job(
+        lambda: tiny_model("gpt-oss", **ROUTER),
+        lambda: UNEVEN[2:4],
+        steps=(range(2),),
+        collator={"pad_to_multiple_of": 16},
+        reference=with_router_loss,
+    )
+
+
+def run(job, folder, **parallelism):
+    """Return each step's logged loss and gradients. The weights stay as they are."""
+    model, samples = job.model(), job.samples()
+    hooks.enable(model)
+    model.get_hardware_flops = lambda: 0
+    lengths = []
+    first_layer = next(layer for layer in model.sublayers() if hasattr(layer, "self_attn"))
+    first_layer.input_layernorm.register_forward_pre_hook(lambda layer, inputs: lengths.append(inputs[0].shape[1]))
+    settings = {"per_device_train_batch_size": 2, "learning_rate": 0.0, "max_steps": len(job.steps)}
+    args = training_arguments(folder, **settings | job.arguments | parallelism)
+    args.gradient_accumulation_steps = len(job.steps[0]) // 2 // args.dataset_world_size
+    args.num_train_epochs = 2
+    batches = [[first, first + 1] for first in range(0, len(samples), 2)]
+    trainer = make_trainer(
+        model,
+        args,
+        samples,
+        collator=fm.FlashMaskCollator(NAME, **job.collator),
+        callback=hooks.FlashMaskCallback(token_mean=True, algorithm=job.algorithm),
+        sampler=Batches(batches[args.dataset_rank :: args.dataset_world_size]),
+    )
+    trainer.train()
+    return {"losses": trainer.recorder.losses, "gradients": trainer.recorder.gradients, "lengths": lengths}
+
+
+class Batches(paddle.io.BatchSampler):
+    def __init__(self, batches):
+        self.batches, self.batch_size = batches, 2
+
+    def __iter__(self):
+        return iter(self.batches)
+
+    def __len__(self):
+        return len(self.batches)
+
+
+def expected(job):
+    model, samples, results = job.model(), job.samples(), {"losses": [], "gradients": []}
+    for step in job.steps:
+        loss = job.reference(model, [samples[number] for number in step])
+        loss.backward()
+        results["losses"].append(float(loss))
+        results["gradients"].append(gradients(model))
+        for parameter in model.parameters():
+            parameter.clear_grad()
+    return results
+
+
+EVALUATED = UNEVEN[2:4] + UNEVEN[6:11]
+
+
+def evaluate(folder, **parallelism):
+    """Return the results of a Trainer that has not trained, and how many tokens its head saw in each batch."""
+    model, lengths = tiny_model(), []
+    hooks.enable(model)
+    model.lm_head.register_forward_pre_hook(lambda layer, inputs: lengths.append(inputs[0].shape[1]))
+    args = training_arguments(folder, per_device_eval_batch_size=1, **parallelism)
+    trainer = make_trainer(model, args, EVALUATED, callback=hooks.FlashMaskCallback())
+    results = {"loss alone": trainer.evaluate(Samples(EVALUATED))["eval_loss"]}
+    args.per_device_eval_batch_size = 3
+    trainer.compute_metrics = lambda prediction: {"samples": len(prediction.predictions)}
+    predicted = trainer.predict(Samples(EVALUATED))
+    return results | {"logits": predicted.predictions, "samples": predicted.metrics["test_samples"], "lengths": lengths}
+
+
+def on_two_ranks(folder):
+    from .rank import regroup
+
+    results = {name: run(job, folder, **CONTEXT) for name, job in JOBS.items()}
+    results["evaluation"] = evaluate(folder, **CONTEXT)
+    regroup(dp_degree=2)
+    results["replicas"] = run(JOBS["accumulation"], folder, sharding="")
+    results["accumulating replicas"] = run(Job(steps=(range(12),)), folder, sharding="")
+    return results
+
+
+if __name__ == "__main__":
+    output = Path(sys.argv[1])
+    ranks_results = on_two_ranks(output)
+    (output / f"{paddle.distributed.get_rank()}.pickle").write_bytes(pickle.dumps(ranks_results))
