@@ -8,6 +8,7 @@ import numpy as np
 
 from ._batching.documents import IGNORED_LABEL, check_token_id, tail_size
 from ._batching.fields import INDICES, Fields, as_fields, flatten_rows, naming_sample
+from ._batching.interventions import join_interventions
 from ._batching.joining import join_media, join_positions, join_tokens
 from ._batching.padded import split_padded_batch
 from ._batching.samples import dropped_token_fields, read_sample
@@ -129,7 +130,10 @@ class FlashMaskCollator:
         if not segments:
             raise ValueError(f"The batch of {len(sample_fields)} samples has no real token. It needs at least one.")
         self._warn_of_dropped_fields(sample_fields)
-        return self._join_segments(segments) | join_media(media_sources)
+        interventions = join_interventions(
+            {number: sample_fields[number] for number in segments}, [len(each.ids) for each in segments.values()]
+        )
+        return self._join_segments(segments) | join_media(media_sources) | interventions
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_warned_fields"}

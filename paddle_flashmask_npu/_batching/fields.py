@@ -13,6 +13,7 @@ Fields = Mapping[str, Any]
 
 INDICES = "attn_mask_startend_row_indices"
 DOCUMENT_NUMBERS = "seq_idx"
+INTERVENTIONS = "intervention_locations"
 IGNORE_LAST_LABEL = "ignore_last_label"
 """Set on a piece of a cut sample if the token that follows the piece is not to be trained on."""
 
@@ -45,7 +46,9 @@ MEDIA_FIELDS = (
 )
 LAYOUT_FIELDS = (*LABELS, "position_ids", "attention_mask", "prompt_length", *DOCUMENT_MARKS)
 """The fields that say how a sample's ``input_ids`` are laid out and labelled."""
-KNOWN_FIELDS = frozenset(("input_ids", "prompt_ids", "answer_ids", *LAYOUT_FIELDS, *LOSS_MASKS, *MEDIA_FIELDS))
+KNOWN_FIELDS = frozenset(
+    ("input_ids", "prompt_ids", "answer_ids", INTERVENTIONS, *LAYOUT_FIELDS, *LOSS_MASKS, *MEDIA_FIELDS)
+)
 
 
 def as_fields(sample: object) -> Fields:

@@ -13,6 +13,7 @@ from .documents import IGNORED_LABEL, require_shape
 from .fields import (
     IGNORE_LAST_LABEL,
     INDICES,
+    INTERVENTIONS,
     LABELS,
     MEDIA_FIELDS,
     TOKEN_MASKS,
@@ -95,6 +96,8 @@ def cut_sample(sample: object, length: int, bounds: Sequence[int]) -> Iterator[d
 
 def _cut_fields(fields: Fields, start: int, stop: int) -> dict[str, Any]:
     """Return tokens ``start`` to ``stop`` of a sample whose fields have their standard spelling."""
+    if start and INTERVENTIONS in fields:
+        raise ValueError(f"a sample with {INTERVENTIONS} can't be split, as they count from its start; truncate it")
     length = len(fields["input_ids"])
     piece = {name: _cut_field(value, length, start, stop) for name, value in fields.items()}
     if "position_ids" in fields:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .._batching.documents import documents_from_mask
 from .._core.arrays import Ints
 from .._core.checks import host_array, integer_array
-from ..masks import FlashMask, families
+from ..masks import FlashMask, families, join
 
 INDICES = "attn_mask_startend_row_indices"
 
@@ -37,6 +37,21 @@ def batch_mask(indices: Any, attention_mask: Any, batch: int, queries: int, keys
             f"got {mask.shape[0]} rows of {mask.num_queries} queries and {mask.num_keys} keys"
         )
     return mask
+
+
+def with_prefix(mask: FlashMask, prefix_length: int) -> FlashMask:
+    """Return the mask with that many keys in front, which every row sees: prefix tuning's trained keys and values."""
+    shifted = join([families.full(prefix_length), mask]).slice(slice(prefix_length, None))
+    prefix = FlashMask.from_ranges([[0, mask.num_queries]], [[0, prefix_length]], *shifted.shape[2:])
+    return shifted | prefix
+
+
+def index_columns(indices: Any) -> int:
+    """Return how many keys a model's indices describe."""
+    if isinstance(indices, FlashMask):
+        return indices.num_keys
+    shape = np.shape(indices)
+    return shape[min(len(shape), 3) - 1] if shape else 0
 
 
 def _are_two_way(indices: Ints, queries: int) -> bool:

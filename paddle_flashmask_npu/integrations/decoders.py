@@ -16,10 +16,12 @@ from .batches import (
     INDICES,
     batch_mask,
     has_branches,
+    index_columns,
     numbers_documents,
     positions_cross_mask,
+    with_prefix,
 )
-from .passes import ForwardPass
+from .passes import ForwardPass, PrefixedPass
 from .patches import HookedCall
 
 NO_STATIC_GRAPH = "to_static is not supported, as each batch's mask is made on the host; use the dynamic model"
@@ -78,13 +80,17 @@ class DecoderHook:
         cached = cached_tokens(arguments.get("past_key_values"))
         indices = arguments.get(INDICES)
         positions = arguments.get("position_ids")
-        mask = batch_mask(indices, arguments.get("attention_mask"), batch, length, cached + length)
+        # Prefix tuning adds a cache on the way to the decoder, and leaves the indices as they were.
+        prefix_length = cached if indices is not None and index_columns(indices) == length else 0
+        mask = batch_mask(indices, arguments.get("attention_mask"), batch, length, cached + length - prefix_length)
         self.indexed_passes += indices is not None
         if indices is not None and self.unmasked_layer:
             raise ValueError(
                 f"this batch has {INDICES}, but the model's {self.unmasked_layer} would mix its documents "
                 "whatever the attention does; give this model padded batches"
             )
+        if prefix_length:
+            return PrefixedPass(with_prefix(mask, prefix_length))
         if positions is None or cached:
             return ForwardPass(mask)
         positions = np.atleast_2d(integer_array("position_ids", positions))

@@ -107,6 +107,18 @@ class ForwardPass:
         return mask.derived(("newest keys", keys), lambda: mask.slice(columns=slice(-keys, None)))
 
 
+class PrefixedPass(ForwardPass):
+    """A pass over packed documents that all see one prefix, as in prefix tuning."""
+
+    def _layer_mask(self, layer: LayerSettings, keys: int) -> FlashMask:
+        if layer.window_size is not None or layer.alibi_slopes is not None:
+            raise ValueError(
+                "a sliding window or ALiBi would count earlier documents in the distance to the prefix; "
+                "give this prefix-tuned model padded batches"
+            )
+        return self.mask
+
+
 def check_length(received: int, expected: int) -> None:
     """Raise a ValueError if a model has cut the batch's rows to another length on the way to attention."""
     if received != expected:

@@ -6,6 +6,9 @@
 import pickle
 import sys
 from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,7 +72,8 @@ class Critic(nn.Layer):
     def __init__(self, through_language_model):
         super().__init__()
         self.language_model, self.through_language_model = tiny_model(), through_language_model
-        self.types, self.value_head = nn.Embedding(2, 32), nn.Linear(32, 1)
+        with paddle.utils.unique_name.guard("critic"):  # The optimizer tells parameters apart by their names.
+            self.types, self.value_head = nn.Embedding(2, 32), nn.Linear(32, 1)
         randomize([*self.types.parameters(), *self.value_head.parameters()])
 
     def forward(
@@ -132,7 +136,9 @@ def with_router_loss(model, samples):
     shares = nn.functional.softmax(paddle.concat(scores))
     experts = shares.shape[1]
     chosen = np.bincount(np.argsort(-shares.numpy())[:, :2].ravel(), minlength=experts) / len(shares)
-    return loss + ROUTER["router_aux_loss_coef"] * experts * (shares.mean(0) * paddle.to_tensor(chosen, "float32")).sum()
+    return (
+        loss + ROUTER["router_aux_loss_coef"] * experts * (shares.mean(0) * paddle.to_tensor(chosen, "float32")).sum()
+    )
 
 
 class Job(NamedTuple):
@@ -154,16 +160,14 @@ ROUTER = {"output_router_logits": True, "router_aux_loss_coef": 2.0, "num_expert
 ROUTER["num_experts" if IS_NLP else "num_local_experts"] = 5
 JOBS = {
     "accumulation": Job(steps=(range(4), range(4, 8), range(8, 12))),
-    "recompute": Job(
-        lambda: tiny_model(**FULL_RECOMPUTE), arguments={"recompute": True} if IS_NLP else FULL_RECOMPUTE
-    ),
+    "recompute": Job(lambda: tiny_model(**FULL_RECOMPUTE), arguments={"recompute": True} if IS_NLP else FULL_RECOMPUTE),
     "a row shorter than the ranks": Job(samples=lambda: [*documents([1]), {"input_ids": []}, *UNEVEN[2:4]]),
     "a value head beside the language model's loss": Job(lambda: Critic(True), **VALUES),
     "a value head on the decoder": Job(lambda: Critic(False), **VALUES),
     "a policy gradient": Job(Policy, **VALUES),
 }
 if not IS_NLP:
-    # The halves of the row meet at column 10, inside the first sample's image.
+    # The halves of the row meet at column 11, inside the first sample's image.
     JOBS["images"] = Job(
         lambda: tiny_model("ocr"),
         lambda: positioned(pictured_samples(6)[::-1], tiny_model("ocr")),
@@ -179,13 +183,61 @@ if not IS_NLP:
     )
 
 
+def tuned(method, **settings):
+    """A model under one of the library's parameter-efficient methods, with trained weights that all matter."""
+    peft, model = import_module(f"{NAME}.peft"), tiny_model()
+    targets = {"target_modules": [".*o_proj.*", ".*down_proj.*"], "dtype": "float32"}
+    paddle.seed(0)
+    with paddle.utils.unique_name.guard("tuned"):
+        if method == "Prefix":
+            sizes = {"num_attention_heads": 4, "multi_query_group_num": 2, "num_hidden_layers": 2, "hidden_size": 32}
+            config = peft.PrefixConfig(num_prefix_tokens=3, **sizes, **settings)
+            layout = import_module(f"{NAME}.peft.prefix").llama_postprocess_past_key_value
+            model = peft.PrefixModelForCausalLM(model, config, postprocess_past_key_value=layout)
+        elif method == "ReFT":
+            reft = import_module(f"{NAME}.peft.reft")
+            sizes = {"embed_dim": 32, "low_rank_dimension": 2, "dtype": "float32"}
+            layers = [{"layer": number, "intervention": reft.LoreftIntervention(**sizes)} for number in range(2)]
+            model = reft.ReFTModel(reft.ReFTConfig(layers), model)
+        else:
+            model = getattr(peft, f"{method}Model")(model, getattr(peft, f"{method}Config")(**targets, **settings))
+            getattr(model, f"mark_only_{method.lower()}_as_trainable")()
+    randomize(parameter for parameter in model.parameters() if not parameter.stop_gradient)
+    return model
+
+
+def located_samples():
+    samples = documents([9, 3, 14, 6])
+    return [sample | {"intervention_locations": [[0, len(sample["input_ids"]) - 2], [2, 1]]} for sample in samples]
+
+
+JOBS["LoRA"] = Job(partial(tuned, "LoRA", r=2))
+TUNING = {
+    "rsLoRA": Job(partial(tuned, "LoRA", r=2, rslora=True)),
+    "LoRA+": Job(partial(tuned, "LoRA", r=2, lora_plus_scale=4.0)),
+}
+if find_spec(f"{NAME}.peft.prefix"):  # PaddleFormers 1.2.0 has only LoRA.
+    TUNING |= {
+        "PiSSA": Job(partial(tuned, "LoRA", r=2, pissa=True)),
+        "MoRA": Job(partial(tuned, "LoRA", r=2, use_mora=True)),
+        "MoSLoRA": Job(partial(tuned, "LoRA", r=2, lora_use_mixer=True)),
+        "quick LoRA": Job(partial(tuned, "LoRA", r=2, use_quick_lora=True)),
+        "VeRA": Job(partial(tuned, "VeRA", r=2)),
+        "LoKr": Job(partial(tuned, "LoKr", lokr_dim=2)),
+        "prefix tuning": Job(partial(tuned, "Prefix"), collator={"pad_to_multiple_of": 8}),
+        "prefix tuning with a projection": Job(
+            partial(tuned, "Prefix", prefix_projection=True, prefix_projection_hidden_size=8)
+        ),
+        "ReFT": Job(partial(tuned, "ReFT"), located_samples),
+    }
+
+
 def run(job, folder, **parallelism):
     """Return each step's logged loss and gradients. The weights stay as they are."""
     model, samples = job.model(), job.samples()
     hooks.enable(model)
-    model.get_hardware_flops = lambda: 0
     lengths = []
-    first_layer = next(layer for layer in model.sublayers() if hasattr(layer, "self_attn"))
+    first_layer = next(layer for layer in model.sublayers() if hasattr(layer, "input_layernorm"))
     first_layer.input_layernorm.register_forward_pre_hook(lambda layer, inputs: lengths.append(inputs[0].shape[1]))
     settings = {"per_device_train_batch_size": 2, "learning_rate": 0.0, "max_steps": len(job.steps)}
     args = training_arguments(folder, **settings | job.arguments | parallelism)

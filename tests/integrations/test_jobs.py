@@ -11,7 +11,7 @@ import paddle_flashmask_npu as fm
 
 from ..parallel.launch import launch
 from . import jobs
-from .jobs import JOBS, UNEVEN, Job
+from .jobs import JOBS, TUNING, UNEVEN, Job
 from .trainers import (
     NAME,
     assert_close,
@@ -21,6 +21,8 @@ from .trainers import (
     library,
     logits_alone,
     make_trainer,
+    only_paddlenlp,
+    packed,
     tiny_model,
     training_arguments,
 )
@@ -36,14 +38,23 @@ def ranks(tmp_path_factory):
 
 
 def assert_same_steps(actual, expected):
+    assert any(gradient.any() for gradient in expected["gradients"][0].values())
     assert_close(actual["losses"], expected["losses"])
     for step, wanted in zip(actual["gradients"], expected["gradients"], strict=True):
         assert_close(step, {name: np.zeros_like(gradient) for name, gradient in step.items()} | wanted)
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", JOBS | TUNING)
 def test_a_job_on_one_rank(name, tmp_path):
-    assert_same_steps(jobs.run(JOBS[name], tmp_path), jobs.expected(JOBS[name]))
+    job = (JOBS | TUNING)[name]
+    assert_same_steps(jobs.run(job, tmp_path), jobs.expected(job))
+
+
+@only_paddlenlp
+def test_prefix_tuning_refuses_alibi_on_packed_rows():
+    prefix = [(paddle.ones([1, 3, 2, 8]),) * 2] * 2
+    with pytest.raises(ValueError, match="distance to the prefix"):
+        enabled_model("llama-alibi")(**packed(UNEVEN[:3]), past_key_values=prefix)
 
 
 @pytest.mark.parametrize("name", JOBS)
