@@ -220,7 +220,7 @@ def main(argv=None):
         args=args,
         train_dataset=sampler.cut(dataset),
         data_collator=fm.FlashMaskCollator(options.trainer, pad_to_multiple_of=options.context_parallel),
-        callbacks=[flashmask.FlashMaskCallback()],
+        callbacks=[flashmask.FlashMaskCallback(token_mean=True)],
     )
     trainer.train()
     if args.should_save:

@@ -151,7 +151,7 @@ class Callback:
             self._undo_sharing = None
 
     def on_step_begin(self, args: Any, state: Any, control: Any, *, model: nn.Layer, **_: Any) -> None:
-        """Give every expert a gradient. One rank's tokens may miss an expert, and the ranks must add up the same ones."""
+        """Give every expert a gradient. A rank's tokens may miss an expert, and all ranks must add up the same."""
         if self._sharded is None:
             return
         for name, parameter in model.named_parameters():

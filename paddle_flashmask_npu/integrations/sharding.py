@@ -281,7 +281,7 @@ def _shard_deepstack(arguments: dict[str, Any], cp: ContextParallel, plan: Plan)
 
     def shard(features: Tensor) -> Tensor:
         for_all_tokens = with_gradient(features, forward=image_tokens.spread, backward=image_tokens.take)
-        return cp.shard(for_all_tokens.reshape([*is_image.shape, -1]), plan).flatten(0, 1)
+        return paddle.flatten(cp.shard(for_all_tokens.reshape([*is_image.shape, -1]), plan), 0, 1)
 
     arguments["deepstack_visual_embeds"] = [shard(features) for features in arguments["deepstack_visual_embeds"]]
     arguments["visual_pos_masks"] = paddle.ones_like(cp.shard(arguments["visual_pos_masks"], plan))

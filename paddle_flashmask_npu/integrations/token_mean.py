@@ -75,7 +75,7 @@ class TokenMeanStep:
         return loss
 
     def _count_labels(self, inputs: Any) -> int:
-        """Return how many of a batch's labels count, or raise a ValueError if its loss may be a mean of other things."""
+        """Return how many of a batch's labels count, or raise a ValueError if its loss may be another mean."""
         if not isinstance(inputs, Mapping) or inputs.get("labels") is None:
             received = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
             raise ValueError(

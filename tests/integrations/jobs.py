@@ -10,6 +10,7 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +82,7 @@ class Critic(nn.Layer):
     ):
         decoder = decoder_of(self.language_model)
         inputs = {"position_ids": position_ids, INDICES: attn_mask_startend_row_indices, "return_dict": True}
+        inputs["input_ids"] = None
         inputs["inputs_embeds"] = decoder.embed_tokens(input_ids) + self.types(token_type_ids)
         if self.through_language_model:
             output = self.language_model(**inputs, labels=labels, output_hidden_states=True)
@@ -188,7 +190,10 @@ def tuned(method, **settings):
     peft, model = import_module(f"{NAME}.peft"), tiny_model()
     targets = {"target_modules": [".*o_proj.*", ".*down_proj.*"], "dtype": "float32"}
     paddle.seed(0)
-    with paddle.utils.unique_name.guard("tuned"):
+    with paddle.utils.unique_name.guard("tuned"), TemporaryDirectory() as folder:
+        if method == "LoKr":  # It loads the config again.
+            model.config.save_pretrained(folder)
+            settings["base_model_name_or_path"] = folder
         if method == "Prefix":
             sizes = {"num_attention_heads": 4, "multi_query_group_num": 2, "num_hidden_layers": 2, "hidden_size": 32}
             config = peft.PrefixConfig(num_prefix_tokens=3, **sizes, **settings)
@@ -202,7 +207,7 @@ def tuned(method, **settings):
         else:
             model = getattr(peft, f"{method}Model")(model, getattr(peft, f"{method}Config")(**targets, **settings))
             getattr(model, f"mark_only_{method.lower()}_as_trainable")()
-    randomize(parameter for parameter in model.parameters() if not parameter.stop_gradient)
+    randomize(weight for name, weight in model.named_parameters() if "vera" in name or not weight.stop_gradient)
     return model
 
 

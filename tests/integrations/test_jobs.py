@@ -114,6 +114,7 @@ def test_loss_scaling_and_clipping_see_the_token_mean(tmp_path, monkeypatch):
         gpu = SimpleNamespace(_expected_place=SimpleNamespace(is_gpu_place=lambda: True))
         patch.setattr(paddle.amp.grad_scaler, "_dygraph_tracer", lambda: gpu)
         trainer.scaler, trainer.do_grad_scaling = paddle.amp.GradScaler(init_loss_scaling=64.0), True
+    trainer.amp_dtype = "float16"
     trainer.train()
     jobs.token_mean(stock, UNEVEN[:4]).backward()
     wanted = gradients(stock)
