@@ -22,7 +22,7 @@ from timing import in_turn, median_ratio
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.backends import cpu
-from paddle_flashmask_npu.backends.cpu.records import kernel_mask
+from paddle_flashmask_npu.backends.cpu.records import kernel_runs
 from paddle_flashmask_npu.masks import gallery
 
 DOCUMENTS = [1311, 97, 2460, 533, 1790, 41, 868, 1092]
@@ -188,7 +188,7 @@ class Allocate(paddle.autograd.PyLayer):
 def overheads(options: argparse.Namespace) -> None:
     """What a call costs besides its arithmetic."""
     indices = fm.masks.causal_document(gallery.mixed_lengths(2**20)).startend_row_indices
-    prepare = in_turn({"mask": lambda: kernel_mask(fm.FlashMask(indices, causal=True))}, options.rounds)["mask"]
+    prepare = in_turn({"mask": lambda: kernel_runs(fm.FlashMask(indices, causal=True))}, options.rounds)["mask"]
     print(f"\nPreparing a 1M-token mask from its indices takes {statistics.median(prepare) * 1e3:.0f} ms.")
     table("A forward call on 16 tokens, 2 heads of 64", "Ours, us", "Against a PyLayer that only allocates")
     mask = fm.masks.causal_document([9, 7])

@@ -4,17 +4,14 @@ import paddle
 from paddle import Tensor
 
 from ..._core.paddle_compat import full
-from ...masks.intervals import FEW_RUNS
 from ..contract import AttentionParams, Gradients
 from ..distant_rows import AlibiOrigins, forward_with_alibi, origins_for_backward
 from .launch import launch_backward, launch_forward
 from .records import kernel_mask, terms_record
 
 
-def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> str | None:
+def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> None:
     """Return no reason to refuse, since the kernel takes every call."""
-    if params.mask.max_runs > FEW_RUNS:
-        return f"it takes at most {FEW_RUNS} runs of rows in a column"
     return None
 
 
@@ -31,9 +28,9 @@ def _forward_pass(
     query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, float32_out: bool, origins: AlibiOrigins | None
 ) -> tuple[Tensor, Tensor]:
     """Run the forward kernel once. With ``origins``, each row counts ALiBi's distances from its own."""
-    mask = kernel_mask(params.mask)
+    mask = kernel_mask(params, by_keys=False)
     bias = None if params.bias is None else _contiguous_float32(params.bias)
-    records = (mask.record, terms_record(params, query, bias, None, origins))
+    records = (mask.runs, mask.table, terms_record(params, bias, None, origins))
     return launch_forward(
         "flashmask_forward", query, key, value, params.scale, mask.pairs_per_head, records, float32_out
     )
@@ -60,8 +57,8 @@ def backward(
     if bias is not None and params.bias_needs_grad:
         grad_bias = full(bias.shape, 0, paddle.float32, query.place)  # The kernel adds to it.
 
-    mask = kernel_mask(params.mask)
-    records = (mask.record, terms_record(params, query, bias, grad_bias, origins))
+    mask = kernel_mask(params, by_keys=True)
+    records = (mask.runs, mask.table, terms_record(params, bias, grad_bias, origins))
     grads = launch_backward(
         "flashmask_backward",
         query,

@@ -7,62 +7,92 @@ point to until the kernel returns.
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from paddle import Tensor
 
 from ...masks import FlashMask
+from ...masks.flashmask import column_runs
+from ...masks.intervals import FEW_RUNS
+from ...masks.tile_list import TileList
+from ...masks.tiles import BLOCK
 from ..contract import AttentionParams
 from ..distant_rows import AlibiOrigins
 from ..nsa_contract import Selection
-from .structs import MaskArgs, ScoreTerms, SelectionArgs
-
-MAX_RUNS = 3
-"""The most runs in a column that the kernel has room for: ``kMaxRuns`` in ``native/mask.h``."""
+from .structs import MaskArgs, ScoreTerms, SelectionArgs, TableArgs
+from .tables import table_of
 
 
 class KernelMask(NamedTuple):
-    """A mask's record, and its visible pairs for one batch row and head, on average."""
+    """A mask and a block mask, as the kernel takes them."""
 
-    record: bytes
+    runs: bytes
+    """The record of at most `FEW_RUNS` runs in each column, which is ``kMaxRuns`` in ``native/mask.h``."""
+    table: bytes | None
+    """The record of the table that hides more than those runs do, if there is one."""
     pairs_per_head: int
+    """An upper bound on the visible pairs of one batch row and head, on average."""
+    arrays: tuple[object, ...]
+    """What the records point into."""
 
 
-def kernel_mask(mask: FlashMask) -> KernelMask:
-    """Return the description of a mask, which the mask keeps for later calls."""
-    return mask.derived("cpu", lambda: describe_mask(mask))
-
-
-def describe_mask(mask: FlashMask) -> KernelMask:
-    """Describe a mask afresh. The record points into the mask's own ``[batch, heads, runs, keys]`` arrays."""
-    batch, heads, runs, _ = mask.starts.shape
-    if runs > MAX_RUNS:
-        raise ValueError(f"the cpu backend takes at most {MAX_RUNS} runs in a column, got {runs}; use 'portable'")
-    struct = MaskArgs(
-        starts=_address(mask.starts),
-        ends=_address(mask.ends),
-        batch=batch,
-        heads=heads,
-        runs=runs,
-        visible_pairs=mask.visible_pairs,
+def kernel_mask(params: AttentionParams, by_keys: bool) -> KernelMask:
+    """Describe which pairs of a call are visible, for the forward pass, or with ``by_keys`` for the backward pass."""
+    runs = kernel_runs(params.mask)
+    table = table_of(params, by_keys)
+    if table is None:
+        return runs
+    batch, heads = table.planes
+    pairs_in_tiles = len(table.tile) * BLOCK * BLOCK // (batch * heads)
+    return KernelMask(
+        runs=runs.runs,
+        table=_table_record(table),
+        pairs_per_head=min(runs.pairs_per_head, pairs_in_tiles),
+        arrays=(runs.arrays, table),
     )
-    return KernelMask(record=bytes(struct), pairs_per_head=mask.visible_pairs // (batch * heads))
+
+
+def kernel_runs(mask: FlashMask) -> KernelMask:
+    """Return the description of a mask's runs, with no table. The mask keeps it for later calls."""
+    return mask.derived("cpu", lambda: describe_runs(mask))
+
+
+def describe_runs(mask: FlashMask) -> KernelMask:
+    """Describe a mask's runs afresh. If it has many, each column gets one run, from its first row to its last."""
+    batch, heads, _, _ = mask.shape
+    if mask.max_runs <= FEW_RUNS:
+        starts = mask.starts
+        ends = mask.ends
+        runs = starts.shape[2]
+        pairs = mask.visible_pairs
+    else:
+        starts, ends = column_runs(mask).first_and_last_rows()
+        runs = 1
+        pairs = int((ends - starts).sum(dtype=np.int64))
+    struct = MaskArgs(
+        starts=_address(starts), ends=_address(ends), batch=batch, heads=heads, runs=runs, visible_pairs=pairs
+    )
+    return KernelMask(runs=bytes(struct), table=None, pairs_per_head=pairs // (batch * heads), arrays=(starts, ends))
+
+
+def _table_record(table: TileList) -> bytes:
+    batch, heads = table.planes
+    struct = TableArgs(first=_address(table.first), batch=batch, heads=heads, live_tiles=len(table.tile))
+    if len(table.tile):
+        struct.tile = _address(table.tile)
+    if len(table.tile) and len(table.bits):
+        struct.pattern = _address(table.pattern)
+        struct.bits = _address(table.bits)
+    return bytes(struct)
 
 
 def terms_record(
-    params: AttentionParams, query: Tensor, bias: Tensor | None, grad_bias: Tensor | None, origins: AlibiOrigins | None
+    params: AttentionParams, bias: Tensor | None, grad_bias: Tensor | None, origins: AlibiOrigins | None
 ) -> bytes | None:
     """Return the record of a call's score terms and dropout, or None if it has none.
 
     ``bias`` stands in for ``params.bias``. It and ``grad_bias`` are contiguous float32. A field that isn't set here is
     zero, which turns its term off.
     """
-    if (
-        bias is None
-        and params.softcap is None
-        and params.alibi_slopes is None
-        and params.block_mask is None
-        and params.dropout is None
-    ):
+    if bias is None and params.softcap is None and params.alibi_slopes is None and params.dropout is None:
         return None
 
     terms = ScoreTerms(
@@ -71,7 +101,6 @@ def terms_record(
         diagonal=_address(params.positions.diagonal),
         first_head=params.first_head,
         softcap=params.softcap or 0,
-        heads_per_block_mask_head=1,  # The kernel divides by it even without a block mask.
     )
     if bias is not None:
         terms.bias = bias.data_ptr()
@@ -86,26 +115,11 @@ def terms_record(
     if origins is not None:
         terms.origins = origins.distances.data_ptr()
         terms.origins_batch_stride, terms.origins_head_stride, _ = origins.distances.strides
-    if params.block_mask is not None:
-        _set_block_mask(terms, params.block_mask, heads=query.shape[2])
     if params.dropout is not None:
         terms.dropout = params.dropout.probability
         terms.dropout_threshold = params.dropout.threshold
         terms.dropout_row_key, terms.dropout_column_key = params.dropout.keys
     return bytes(terms)
-
-
-def _set_block_mask(terms: ScoreTerms, block_mask: NDArray[np.bool_], heads: int) -> None:
-    """Point ``terms`` to a ``[batch or 1, n, row blocks, column blocks]`` block mask that serves ``heads`` heads."""
-    batch, mask_heads, _, column_blocks = block_mask.shape
-    batch_stride, head_stride, row_stride, column_stride = block_mask.strides  # In bytes, which is a boolean's size.
-    if column_blocks > 1 and column_stride != 1:
-        raise ValueError("the cpu backend needs a block mask whose last axis is contiguous")
-    terms.block_mask = _address(block_mask)
-    terms.block_mask_batch_stride = batch_stride if batch > 1 else 0
-    terms.block_mask_head_stride = head_stride
-    terms.block_mask_row_stride = row_stride
-    terms.heads_per_block_mask_head = heads // mask_heads
 
 
 def selection_record(selection: Selection) -> bytes:

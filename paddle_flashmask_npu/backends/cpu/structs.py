@@ -59,6 +59,18 @@ class MaskArgs(Structure):
     )
 
 
+class TableArgs(Structure):
+    _fields_ = (
+        ("first", c_void_p),
+        ("tile", c_void_p),
+        ("pattern", c_void_p),
+        ("bits", c_void_p),
+        ("batch", c_int64),
+        ("heads", c_int64),
+        ("live_tiles", c_int64),
+    )
+
+
 class ScoreTerms(Structure):
     _fields_ = (
         ("rows", c_void_p),
@@ -78,11 +90,6 @@ class ScoreTerms(Structure):
         ("origins", c_void_p),
         ("origins_batch_stride", c_int64),
         ("origins_head_stride", c_int64),
-        ("block_mask", c_void_p),
-        ("block_mask_batch_stride", c_int64),
-        ("block_mask_head_stride", c_int64),
-        ("block_mask_row_stride", c_int64),
-        ("heads_per_block_mask_head", c_int64),
         ("dropout", c_double),
         ("dropout_threshold", c_int64),
         ("dropout_row_key", c_int64),
@@ -100,7 +107,7 @@ class SelectionArgs(Structure):
     )
 
 
-STRUCTS: tuple[type[Structure], ...] = (TensorView, PassArgs, GradArgs, MaskArgs, ScoreTerms, SelectionArgs)
+STRUCTS: tuple[type[Structure], ...] = (TensorView, PassArgs, GradArgs, MaskArgs, TableArgs, ScoreTerms, SelectionArgs)
 
 _KIND_OF_TYPE = {c_void_p: "address", c_double: "float", c_int64: "integer"}
 _FORMAT_OF_TYPE = {c_void_p: "Q", c_double: "d", c_int64: "q"}

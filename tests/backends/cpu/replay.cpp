@@ -36,8 +36,8 @@ int main(int, char** words) {
   }
 
   const std::string name = words[1];
-  const int status = name == "flashmask_forward"            ? flashmask_forward(a[0], a[1], a[2])
-                     : name == "flashmask_backward"         ? flashmask_backward(a[0], a[1], a[2], a[3])
+  const int status = name == "flashmask_forward"            ? flashmask_forward(a[0], a[1], a[2], a[3])
+                     : name == "flashmask_backward"         ? flashmask_backward(a[0], a[1], a[2], a[3], a[4])
                      : name == "flashmask_selected_forward" ? flashmask_selected_forward(a[0], a[1])
                                                             : flashmask_selected_backward(a[0], a[1], a[2]);
   for (const auto& [data, size] : buffers) {

@@ -11,12 +11,20 @@ import threading
 
 import paddle
 
-from paddle_flashmask_npu.backends.cpu import backend, launch, records
-from paddle_flashmask_npu.backends.cpu.structs import GradArgs, MaskArgs, PassArgs, ScoreTerms, SelectionArgs, packer_of
+from paddle_flashmask_npu.backends.cpu import launch, records
+from paddle_flashmask_npu.backends.cpu.structs import (
+    GradArgs,
+    MaskArgs,
+    PassArgs,
+    ScoreTerms,
+    SelectionArgs,
+    TableArgs,
+    packer_of,
+)
 
 STRUCTS = {
-    "flashmask_forward": (PassArgs, MaskArgs, ScoreTerms),
-    "flashmask_backward": (PassArgs, GradArgs, MaskArgs, ScoreTerms),
+    "flashmask_forward": (PassArgs, MaskArgs, TableArgs, ScoreTerms),
+    "flashmask_backward": (PassArgs, GradArgs, MaskArgs, TableArgs, ScoreTerms),
     "flashmask_selected_forward": (PassArgs, SelectionArgs),
     "flashmask_selected_backward": (PassArgs, GradArgs, SelectionArgs),
 }
@@ -48,7 +56,7 @@ class Replay(threading.local):
         monkeypatch.setattr(
             records, "_address", lambda x: self.note(array_address(x), extent(x.shape, x.strides, x.itemsize))
         )
-        monkeypatch.setattr(backend, "kernel_mask", records.describe_mask)  # A kept record would note nothing.
+        monkeypatch.setattr(records, "kernel_runs", records.describe_runs)  # A kept record would note nothing.
         monkeypatch.setattr(launch, "kernel", self.choose)
         monkeypatch.setattr(launch, "_WORTH_A_THREAD", 1)
         monkeypatch.setattr(launch, "_WORTH_INTERRUPTING", float("inf"))

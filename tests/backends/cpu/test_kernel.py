@@ -13,13 +13,6 @@ from ...attention.test_random import check_random_case
 from ...harness import DTYPES, check_attention, normal, random_indices, random_inputs, to_numpy
 
 
-@pytest.fixture(params=cpu.instruction_sets())
-def instruction_set(request, monkeypatch):
-    if request.config.getoption("--kernel-program") and request.param_index:
-        pytest.skip("the kernel program has one instruction set")
-    monkeypatch.setenv("FLASHMASK_CPU_ISA", request.param)
-
-
 def test_the_kernel_was_built():
     assert cpu.unavailable() is None
     assert cpu.instruction_sets()[-1] in ("plain", "neon")
@@ -67,13 +60,17 @@ def results(inputs, mask, **options):
     return [x.numpy().tobytes() for x in (out, *paddle.grad([out], leaves, [out.detach()]))]
 
 
-@pytest.mark.parametrize("case", ["causal", "eviction", "global_window", "head masks", "one query", *range(5)])
+@pytest.mark.parametrize(
+    "case", ["causal", "eviction", "global_window", *gallery.MANY_RUNS, "head masks", "blocks", "one query", *range(5)]
+)
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_the_bits_do_not_depend_on_the_run_or_the_thread_count(case, dtype, monkeypatch):
     rng, length, options = np.random.default_rng(0), 700, {"dropout": 0.1, "fixed_seed_offset": (1, 1)}
     inputs, mask = random_inputs(rng, length, batch=2, heads=4, kv_heads=2, dim=8, dtype=dtype), None
     if case == "head masks":
         mask = fm.FlashMask(random_indices(rng, 4, length, length, heads=4), causal=False)
+    elif case == "blocks":
+        options["block_mask"] = rng.integers(0, 2, (2, 4, 6, 6))
     elif case == "one query":
         inputs = random_inputs(rng, 1, 5000, dtype=dtype)
     elif isinstance(case, str):

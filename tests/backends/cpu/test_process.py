@@ -96,7 +96,7 @@ OUT_OF_MEMORY = """
 import resource, paddle, paddle_flashmask_npu as fm
 x = paddle.zeros([1, 2**15, 1, 1024]).astype("bfloat16")
 x.stop_gradient = False
-out = fm.flashmask_attention(x, x, x, window_size=0)
+out = fm.flashmask_attention(x, x, x, window_size=(96, 0))  # Nearly every row is shared by two tasks.
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 for room in (16, 256):  # MiB: too little for the gradients, then for the kernel's own float32 sums
     resource.setrlimit(resource.RLIMIT_AS, (used + room * 2**20, -1))

@@ -9,7 +9,7 @@ import pytest
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.backends import cpu
-from paddle_flashmask_npu.backends.cpu import library, records, structs
+from paddle_flashmask_npu.backends.cpu import library, structs
 
 from ...harness import random_inputs
 
@@ -63,8 +63,3 @@ def test_the_fast_packer_writes_the_same_layout(struct):
     packer = structs.packer_of(struct)
     numbers = list(range(1, len(packer.format) + 1))
     assert list(flat_values(struct.from_buffer_copy(packer.pack(*numbers)))) == numbers
-
-
-def test_more_runs_than_the_kernel_has_room_for_are_refused():
-    with pytest.raises(ValueError, match="at most 3 runs in a column, got 4"):
-        records.describe_mask(SimpleNamespace(starts=np.zeros((1, 1, 4, 5), np.int32)))

@@ -78,7 +78,7 @@ struct GradArgs {
   TensorView value;
 };
 
-// A FlashMask: row i sees key j if starts[..., run, j] <= i < ends[..., run, j] for some run.
+// A FlashMask of few runs: row i sees key j if starts[..., run, j] <= i < ends[..., run, j] for some run.
 // The kernel compares these bounds with rows, and never indexes with one unclamped.
 struct MaskArgs {
   const int32_t* starts;  // [batch, heads, runs, keys]
@@ -87,6 +87,18 @@ struct MaskArgs {
   int64_t heads;
   int64_t runs;
   int64_t visible_pairs;
+};
+
+// The live tiles of a block mask, of a mask of many runs, or of both. It is a TileList, which masks/tile_list.py
+// describes, and tile_table.h reads it.
+struct TableArgs {
+  const int64_t* first;    // [batch * heads * strips + 1]: where each strip's entries begin.
+  const int32_t* tile;     // [live_tiles]: each entry's place in its strip, ascending.
+  const int32_t* pattern;  // [live_tiles]: an index into `bits`, or -1 for a whole tile. Null if all are whole.
+  const uint32_t* bits;    // [patterns, 128 keys, 4 words]: bit i of word w says that row 32 * w + i sees the key.
+  int64_t batch;
+  int64_t heads;
+  int64_t live_tiles;
 };
 
 // All that changes a score or a weight, besides the mask. A term is off when its pointer, cap or probability is zero.
@@ -113,12 +125,6 @@ struct ScoreTerms {
   const int32_t* origins;  // Null, or [batch, heads, queries]: distances that cost nothing (distant_rows.py).
   int64_t origins_batch_stride;
   int64_t origins_head_stride;
-
-  const uint8_t* block_mask;  // [batch, its own heads, global row / 128, global column / 128]; 0 hides.
-  int64_t block_mask_batch_stride;
-  int64_t block_mask_head_stride;
-  int64_t block_mask_row_stride;
-  int64_t heads_per_block_mask_head;
 
   double dropout;  // The probability. dropout.py defines the next three.
   int64_t dropout_threshold;

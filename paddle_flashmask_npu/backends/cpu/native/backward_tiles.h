@@ -22,7 +22,7 @@
 
 namespace flashmask {
 
-using BackwardGrid = ScoreGrid<InLanes::kKeys, SlotList<kQueryTile>, KeyList<kPanel>>;
+using BackwardGrid = ScoreGrid<InLanes::kKeys, kQueryTile, kPanel>;
 
 // Up to kPanel keys, each in a lane, with their values and their gradients.
 struct KeyPanel {
@@ -56,14 +56,14 @@ struct KeyPanel {
   }
 };
 
-// Neighbouring keys of one head, in panels. It is one thread's whole scratch, and serves one task after another:
-// start(), set_runs(), then backward_tile() for each tile of slots, and finish().
+// Some keys of one head, in panels. It is one thread's whole scratch, and serves one task after another:
+// start(), set_runs(), then backward_tile() and add_to_grad_query() for each tile of slots, and finish().
 class KeyBlock {
  public:
   QueryTile tile;
 
   // `capacity` is the most keys that a task will have. `terms` and `grad_bias` may both be null.
-  KeyBlock(const PassArgs& args, const GradArgs& grads, const ScoreTerms* terms, const QueryState& state,
+  KeyBlock(const PassArgs& args, const GradArgs& grads, const ScoreTerms* terms, QueryState& state,
            BiasGradient* grad_bias, int64_t capacity)
       : tile(args),
         args_(args),
@@ -73,6 +73,7 @@ class KeyBlock {
         grad_bias_(grad_bias),
         capacity_(round_up(capacity, kPanel)),
         row_stride_(padded_stride(std::max(args.dim, args.value_dim))),
+        tokens_(capacity_),
         panels_(new KeyPanel[capacity_ / kPanel]),
         panel_storage_(capacity_ / kPanel * KeyPanel::storage_size(args)),
         key_strips_(capacity_ / kPack * round_up(args.dim, kStrip)),
@@ -84,30 +85,31 @@ class KeyBlock {
     }
   }
 
-  // Loads a task's keys and values, and zeroes their gradients.
-  void start(int64_t batch, int64_t kv_head, Range keys) {
+  // Loads a task's keys and values, and zeroes their gradients. Its tokens are token_at(j), for j in `positions`.
+  template <class TokenAt>
+  void start(int64_t batch, int64_t kv_head, Range positions, TokenAt token_at) {
     batch_ = batch;
     kv_head_ = kv_head;
-    keys_ = keys;
-    panel_count_ = int(ceil_div(keys.size(), kPanel));
-    for (int first_key = 0; first_key < keys.size(); first_key += kLanes) load_vector_of_keys(first_key);
+    key_count_ = positions.size();
+    panel_count_ = int(ceil_div(key_count_, kPanel));
+    for (int j = 0; j < key_count_; ++j) tokens_[j] = int32_t(token_at(positions.begin + j));
+    for (int first_key = 0; first_key < key_count_; first_key += kLanes) load_vector_of_keys(first_key);
     for (int i = 0; i < panel_count_; ++i) {
       fill_zeros(panels_[i].grad_key_lanes, panel_size(args_.dim));
       fill_zeros(panels_[i].grad_value_lanes, panel_size(args_.value_dim));
     }
   }
 
-  // Says which rows see each key: append(list, key) must add the key, with its runs, to a KeyList.
+  // Says which rows see each key: append(list, token) must add the key, with its runs, to a KeyList.
   // Returns bounds on the rows that see any key of the block.
   template <class Append>
   RowBounds set_runs(Append append) {
     RowBounds block_bounds;
     for (int i = 0; i < panel_count_; ++i) {
       KeyPanel& panel = panels_[i];
-      const int64_t first_key = keys_.begin + i * kPanel;
-      const int64_t end_key = std::min(first_key + kPanel, keys_.end);
+      const Range keys = nth_piece(i, kPanel, key_count_);
       panel.keys.count = 0;
-      for (int64_t key = first_key; key < end_key; ++key) append(panel.keys, key);
+      for (int64_t j = keys.begin; j < keys.end; ++j) append(panel.keys, tokens_[j]);
       panel.prepare(terms_);
       block_bounds.include(panel.row_bounds);
     }
@@ -116,7 +118,7 @@ class KeyBlock {
 
   // For the slots that tile.slots lists, adds to the block's dK and dV, and leaves their dS K in the tile.
   // Returns false, and leaves nothing there, if they see none of the keys.
-  bool backward_tile() {
+  bool backward_tile(const TablePlane& table) {
     tile.slots.prepare(terms_, batch_);
     bool is_loaded = false;
     for (int first_panel = 0; first_panel < panel_count_; first_panel += kGroupPanels) {
@@ -124,19 +126,24 @@ class KeyBlock {
       for (int i = 0; i < std::min(kGroupPanels, panel_count_ - first_panel); ++i) {
         const KeyPanel& panel = panels_[first_panel + i];
         const Range rows = panel.row_bounds.trim(tile.slots.mask_rows());
-        BackwardGrid grid(tile.slots, panel.keys, tile.slots.find_mask_rows(rows));
-        if (terms_ && terms_->block_mask) grid.trim_to_block_mask(*terms_);
+        if (rows.empty()) continue;
+        const bool runs_hide_some = !panel.common_rows.contain(rows);
+        BackwardGrid grid(tile.slots, panel.keys, tile.slots.find_mask_rows(rows), runs_hide_some);
+        grid.trim_to_table(table);
         if (grid.lines().empty()) continue;
 
-        if (!is_loaded) tile.load_rows(args_, grads_, state_, batch_);
+        if (!is_loaded) tile.load_rows(args_, grads_, state_.deltas, batch_);
         is_loaded = true;
         live_slots[i] = grid.lines();
-        backward_panel(panel, i, grid, panel.common_rows.contain(rows));
+        backward_panel(panel, i, grid);
       }
       add_group_to_grad_queries(first_panel, live_slots);
     }
     return is_loaded;
   }
+
+  // Adds to dQ what backward_tile() left. The caller must have waited for its turn.
+  void add_to_grad_query() { tile.add_to_grad_query(args_, state_.gradient, batch_); }
 
   // Writes the block's dK and dV.
   void finish() const {
@@ -165,18 +172,17 @@ class KeyBlock {
   void load_vector_of_keys(int first_key) {
     float* const value_rows = rows_;
     float* const key_rows = rows_ + kLanes * row_stride_;
-    const int64_t last_token = keys_.end - 1;
     bool is_finite[kLanes];
     for (int j = 0; j < kLanes; ++j) {
-      const int64_t token = std::min(keys_.begin + first_key + j, last_token);
-      const int64_t ahead = std::min(token + kPrefetchDistance, last_token);
+      const int64_t token = tokens_[std::min(first_key + j, key_count_ - 1)];
+      const int64_t ahead = tokens_[std::min(first_key + j + kPrefetchDistance, key_count_ - 1)];
       prefetch_row(args_.key, batch_, ahead, kv_head_, args_.dim);
       prefetch_row(args_.value, batch_, ahead, kv_head_, args_.value_dim);
       is_finite[j] =
           load_key_and_value(args_, batch_, token, kv_head_, key_rows + j * row_stride_, value_rows + j * row_stride_);
     }
 
-    const Range real_keys = {0, std::min(kLanes, keys_.size() - first_key)};
+    const Range real_keys = {0, std::min(kLanes, key_count_ - first_key)};
     for (int at = 0; at < args_.dim; at += kLanes) {
       pack_down(key_rows + at, row_stride_, real_keys, 1, in_key_strips(first_key, at), kStrip);
     }
@@ -194,17 +200,17 @@ class KeyBlock {
   // Transposes one of the panels' two gradients, multiplies it by `scale`, and writes it to the caller's tensor.
   void write_gradient(float* KeyPanel::* gradient, float scale, int dim, const TensorView& tensor) const {
     const ResultWriter writer(tensor, args_.batch, dim);
-    for (int j = 0; j < keys_.size(); ++j) {
+    for (int j = 0; j < key_count_; ++j) {
       if (j % kLanes == 0) panel_to_rows(panels_[j / kPanel].*gradient + j % kPanel, dim, rows_, row_stride_);
-      writer.write(batch_, keys_.begin + j, kv_head_, rows_ + j % kLanes * row_stride_, scale);
+      writer.write(batch_, tokens_[j], kv_head_, rows_ + j % kLanes * row_stride_, scale);
     }
   }
 
   // ---- One panel ----
 
   // Adds the grid's slots to a panel's dK and dV, and keeps their dS for dQ. The panel is number `index_in_group` of
-  // its group. `fully_visible` says that its keys' runs hide nothing in the grid.
-  void backward_panel(const KeyPanel& panel, int index_in_group, const BackwardGrid& grid, bool fully_visible) {
+  // its group.
+  void backward_panel(const KeyPanel& panel, int index_in_group, const BackwardGrid& grid) {
     float* const weights = grids_;                  // S, and then P.
     float* const grad_scores = grids_ + kGridSize;  // dP, and then dS.
 
@@ -214,8 +220,8 @@ class KeyBlock {
 
     // P = exp(S - lse), and dS = P * (dP - delta)
     if (terms_) {
-      softmax_backward_with_terms(grid, fully_visible, panel.keys.count, weights, grad_scores);
-    } else if (fully_visible) {
+      softmax_backward_with_terms(grid, panel.keys.count, weights, grad_scores);
+    } else if (!grid.hides_some()) {
       softmax_backward</* kSomeHidden = */ false>(grid, weights, grad_scores);
     } else {
       grid.apply_mask(weights);
@@ -280,14 +286,13 @@ class KeyBlock {
 
   // As softmax_backward, for a call with score terms or dropout. It takes scale * q.k and dP. It leaves the weights
   // after dropout and the gradient of scale * q.k, and adds to the bias's gradient on the way.
-  void softmax_backward_with_terms(const BackwardGrid& grid, bool fully_visible, int key_count, float* weights,
-                                   float* grad_scores) const {
+  void softmax_backward_with_terms(const BackwardGrid& grid, int key_count, float* weights, float* grad_scores) const {
     const ScoreTerms& terms = *terms_;
     float* const cap_derivatives = grids_ + 2 * kGridSize;
     float* const dropout_factors = grids_ + 3 * kGridSize;
 
     grid.apply_terms(terms, weights, cap_derivatives);
-    if (!fully_visible) grid.apply_mask(weights);
+    grid.apply_mask(weights);
 
     // Dropout comes after the softmax, so its factors go on dP before this step, and on P after it.
     if (terms.dropout) grid.apply_dropout(terms, grad_scores, terms.dropout_scale(), dropout_factors);
@@ -366,7 +371,7 @@ class KeyBlock {
   // The keys are those of `panels`, in the group that begins at `first_panel` of the block.
   void add_rectangle_to_grad_queries(Range slots, int first_panel, Range panels) {
     const int first_key = int(first_panel + panels.begin) * kPanel;
-    const int key_count = std::min(panels.size() * kPanel, keys_.size() - first_key);
+    const int key_count = std::min(panels.size() * kPanel, key_count_ - first_key);
     for (int at = 0; at < args_.dim; at += kStrip) {
       const Product product = {
           .left = in_group_grad_scores(slots.begin, panels.begin),
@@ -385,10 +390,11 @@ class KeyBlock {
   const PassArgs& args_;
   const GradArgs& grads_;
   const ScoreTerms* terms_;
-  const QueryState& state_;
+  QueryState& state_;
   BiasGradient* const grad_bias_;
   const int64_t capacity_;  // In keys, and a multiple of kPanel.
   const int row_stride_;
+  std::vector<int32_t> tokens_;  // Each key's index in the key tensor.
   const std::unique_ptr<KeyPanel[]> panels_;
   const Buffer panel_storage_;
   const Buffer key_strips_;         // K once more, for dQ: [dim / kStrip][keys][kStrip], packed down the keys.
@@ -399,7 +405,7 @@ class KeyBlock {
   // The current task.
   int64_t batch_ = 0;
   int64_t kv_head_ = 0;
-  Range keys_;
+  int key_count_ = 0;
   int panel_count_ = 0;
 };
 

@@ -14,13 +14,31 @@ namespace flashmask {
 constexpr int kCacheLine = 64;
 constexpr int kFloatsPerCacheLine = kCacheLine / sizeof(float);
 
-// An array of floats that starts on a cache line, and is not initialised.
+// Asks the system to back fresh memory with huge pages.
+// In small pages, the first touches of a large result cost as much as computing it.
+inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr int64_t kHugePage = 2 << 20;
+  const int64_t address = reinterpret_cast<intptr_t>(memory);
+  const int64_t bytes_to_next_page = round_up(address, kHugePage) - address;
+  const int64_t pages = (bytes - bytes_to_next_page) / kHugePage;
+  if (pages > 0) madvise(static_cast<char*>(memory) + bytes_to_next_page, pages * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
+// The same for a contiguous tensor with this many batch rows.
+inline void prefer_huge_pages(const TensorView& tensor, int64_t batch) {
+  prefer_huge_pages(tensor.data, tensor.bytes(batch));
+}
+
+// An array of floats that starts on a cache line, and is not initialised. A vector may be read from any of them.
 // It aligns itself, because glibc's aligned allocation is several times as slow.
 class Buffer {
  public:
-  explicit Buffer(int64_t count) : memory_(new float[count + kFloatsPerCacheLine]) {
+  explicit Buffer(int64_t count) : memory_(new float[count + 2 * kFloatsPerCacheLine]) {
     const uintptr_t bytes_to_next_line = -reinterpret_cast<uintptr_t>(memory_.get()) % kCacheLine;
     data_ = memory_.get() + bytes_to_next_line / sizeof(float);
+    prefer_huge_pages(data_, count * sizeof(float));
   }
   operator float*() const { return data_; }
 
@@ -43,18 +61,6 @@ inline int64_t largest_block(const PassArgs& args) {
   constexpr int64_t kMaxTokens = 1536;
   constexpr int64_t kUsualWidth = 256;  // Of the two head dims together. Wider heads get fewer tokens.
   return kMaxTokens * kUsualWidth / std::max(kUsualWidth, args.dim + args.value_dim);
-}
-
-// Asks the system to back a fresh, contiguous tensor with huge pages.
-// In small pages, the first touches of a large result cost as much as computing it.
-inline void prefer_huge_pages([[maybe_unused]] const TensorView& tensor, [[maybe_unused]] int64_t batch) {
-#if defined(MADV_HUGEPAGE)
-  constexpr int64_t kHugePage = 2 << 20;
-  const int64_t address = reinterpret_cast<intptr_t>(tensor.data);
-  const int64_t bytes_to_next_page = round_up(address, kHugePage) - address;
-  const int64_t pages = (tensor.bytes(batch) - bytes_to_next_page) / kHugePage;
-  if (pages > 0) madvise(tensor.data + bytes_to_next_page, pages * kHugePage, MADV_HUGEPAGE);
-#endif
 }
 
 }  // namespace flashmask

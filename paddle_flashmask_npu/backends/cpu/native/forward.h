@@ -2,7 +2,7 @@
 //
 //   for each task, a block of one bundle's slots:          in parallel, the heaviest first
 //     load its queries into panels                         [dim][kPanel] each
-//     for each tile of keys that the block may see:
+//     for each tile of keys that the block may see:        in the order of key_order.h
 //       load the keys that it does see, and their values   [kKeyTile][dim], [kKeyTile][value_dim]
 //       for each panel that sees some of them:
 //         do one step of the online softmax                forward_tiles.h
@@ -14,6 +14,7 @@
 
 #include "bundles.h"
 #include "forward_tiles.h"
+#include "key_order.h"
 #include "mask.h"
 #include "threads.h"
 
@@ -21,14 +22,16 @@ namespace flashmask {
 
 class ForwardPass {
  public:
-  ForwardPass(const PassArgs& args, const MaskArgs& mask, const ScoreTerms* terms)
+  ForwardPass(const PassArgs& args, const MaskArgs& mask, const TableArgs* table, const ScoreTerms* terms)
       : args_(args),
         terms_(terms),
-        bundles_(args, mask),
+        bundles_(args, mask, table),
         splits_(choose_splits()),
-        block_size_(choose_block_size(mask)) {
-    trees_.reserve(bundles_.plane_count());
-    for (int64_t i = 0; i < bundles_.plane_count(); ++i) trees_.emplace_back(bundles_.plane(i), kKeyTile);
+        block_size_(choose_block_size()) {
+    planes_.reserve(bundles_.plane_count());
+    for (int64_t i = 0; i < bundles_.plane_count(); ++i) {
+      planes_.emplace_back(bundles_.plane(i), KeyOrder(mask, {i, i + 1}, args.keys, /* must_ascend = */ table));
+    }
   }
 
   void compute() const {
@@ -50,6 +53,23 @@ class ForwardPass {
     int64_t panel_count() const { return ceil_div(slots.size(), kPanel); }
   };
 
+  // One plane of the mask, with the keys that it leaves visible cut into tiles.
+  struct TiledPlane {
+    MaskPlane runs;
+    KeyOrder order;
+    RowBoundsTree tree;
+
+    TiledPlane(MaskPlane plane, KeyOrder key_order)
+        : runs(plane), order(std::move(key_order)), tree(tile_count(), [&](int64_t tile) {
+            return order.row_bounds(runs, positions_of({tile, tile + 1}));
+          }) {}
+
+    int64_t tile_count() const { return ceil_div(order.seen_count(), kKeyTile); }
+    Range positions_of(Range tiles) const {
+      return {tiles.begin * kKeyTile, std::min(tiles.end * kKeyTile, order.seen_count())};
+    }
+  };
+
   struct ThreadScratch {
     KeyTile tile;
     PanelScratch for_panels;
@@ -69,13 +89,13 @@ class ForwardPass {
   }
 
   // Returns the slots in a task: enough to repay loading the keys, and few enough to give each thread several tasks.
-  int64_t choose_block_size(const MaskArgs& mask) const {
+  int64_t choose_block_size() const {
     if (splits_ > 1) return kPanel;
     constexpr int64_t kTasksPerThread = 4;
     const int64_t all_slots = bundles_.count * bundles_.slots;
     const int64_t for_balance = args_.threads == 1 ? bundles_.slots : all_slots / (kTasksPerThread * args_.threads);
     // Rows that lie much further apart than the number of keys that each one sees have few keys in common.
-    const int64_t keys_per_row = mask.visible_pairs / (bundles_.plane_count() * args_.queries);
+    const int64_t keys_per_row = bundles_.pairs_per_head() / args_.queries;
     const int64_t for_reuse = std::max<int64_t>(4 * keys_per_row * bundles_.heads, kKeyTile);
     const int64_t size = std::min({bundles_.slots, largest_block(args_), for_balance, for_reuse});
     return round_up(std::max<int64_t>(1, size), kPanel);
@@ -92,8 +112,10 @@ class ForwardPass {
     tasks.reserve(bundles_.count * blocks);
     for (int64_t block = 0; block < blocks; ++block) {
       for (int64_t bundle = 0; bundle < bundles_.count; ++bundle) {
-        const int64_t visible_pairs = pairs[bundles_.plane_index_of(bundle) * blocks + block];
-        tasks.push_back({.bundle = bundle, .slots = slots_of(block), .visible_pairs = visible_pairs});
+        const Range slots = slots_of(block);
+        const int64_t in_runs = pairs[bundles_.plane_index_of(bundle) * blocks + block];
+        const int64_t in_table = bundles_.table_of(bundle, args_.queries).most_pairs(bundles_.rows_of(slots));
+        tasks.push_back({.bundle = bundle, .slots = slots, .visible_pairs = std::min(in_runs, in_table)});
       }
     }
     const auto is_heavier = [](const Task& task, const Task& other) {
@@ -122,13 +144,12 @@ class ForwardPass {
 
   // Each task attends to all the keys, and writes its own results.
   void compute_unsplit(const std::vector<Task>& tasks) const {
-    constexpr Range kAllTiles = {0, INT64_MAX};
     parallel_for(args_, tasks.size(), [&] {
       return [&, scratch = ThreadScratch(args_),
               panels = QueryPanels(args_, block_size_ / kPanel)](int64_t index) mutable {
         const Task& task = tasks[index];
         start_panels(task, &panels[0], scratch);
-        attend_to_tiles(task, kAllTiles, &panels[0], scratch);
+        attend_to_tiles(task, /* split = */ 0, &panels[0], scratch);
         const int64_t batch = bundles_.batch_of(task.bundle);
         for (int i = 0; i < task.panel_count(); ++i) panels[i].finish(args_, batch, scratch.for_panels);
       };
@@ -138,15 +159,12 @@ class ForwardPass {
   // Each task is one panel, and is done once for each split of the keys. The splits are then merged, in order.
   void compute_in_splits(const std::vector<Task>& tasks) const {
     const int64_t task_count = tasks.size();
-    const int64_t tile_count = ceil_div(args_.keys, kKeyTile);
     const QueryPanels panels(args_, splits_ * task_count);  // [splits][tasks]
     parallel_for(args_, splits_ * task_count, [&] {
       return [&, scratch = ThreadScratch(args_)](int64_t index) mutable {
         const Task& task = tasks[index % task_count];
-        const int64_t split = index / task_count;
-        const Range tiles = {split * tile_count / splits_, (split + 1) * tile_count / splits_};
         start_panels(task, &panels[index], scratch);
-        attend_to_tiles(task, tiles, &panels[index], scratch);
+        attend_to_tiles(task, /* split = */ index / task_count, &panels[index], scratch);
       };
     });
 
@@ -169,34 +187,50 @@ class ForwardPass {
     }
   }
 
-  // Takes the task's panels through those of `tiles` that its rows may see.
-  void attend_to_tiles(const Task& task, Range tiles, QueryPanel* panels, ThreadScratch& scratch) const {
-    const int64_t plane_index = bundles_.plane_index_of(task.bundle);
-    const MaskPlane plane = bundles_.plane(plane_index);
+  // Takes the task's panels through those tiles of one split that its rows may see.
+  void attend_to_tiles(const Task& task, int64_t split, QueryPanel* panels, ThreadScratch& scratch) const {
+    const TiledPlane& plane = planes_[bundles_.plane_index_of(task.bundle)];
+    const TablePlane table = bundles_.table_of(task.bundle, args_.queries);
     const Range rows = bundles_.rows_of(task.slots);
-    trees_[plane_index].for_each_live_tile(rows, tiles, [&](int64_t tile, const RowBounds& bounds) {
+    const Range split_tiles = {split * plane.tile_count() / splits_, (split + 1) * plane.tile_count() / splits_};
+    // Returns a range that holds every token of these tiles that the table lets the rows see.
+    const auto live_tokens = [&](Range tiles) {
+      return table.exists() ? table.trim(rows, plane.order.tokens(plane.positions_of(tiles))) : Range{0, args_.keys};
+    };
+    const auto is_wanted = [&](Range tiles) {
+      return !tiles.intersect(split_tiles).empty() && !live_tokens(tiles).empty();
+    };
+    plane.tree.for_each_live_tile(rows, is_wanted, [&](int64_t tile, const RowBounds& bounds) {
       if (args_.interrupted()) return;
-      list_seen_keys(plane, nth_piece(tile, kKeyTile, args_.keys), rows, scratch.tile.keys);
-      attend_to_tile(task, bounds, panels, scratch);
+      const Range tiles = {tile, tile + 1};
+      list_seen_keys(plane, plane.positions_of(tiles), rows, live_tokens(tiles), scratch.tile.keys);
+      attend_to_tile(task, bounds, table, panels, scratch);
     });
   }
 
-  // Fills `seen` with those of `keys` that any of the rows sees.
-  void list_seen_keys(const MaskPlane plane, Range keys, Range rows, KeyList<kKeyTile>& seen) const {
+  // Fills `seen` with those of the keys at `positions` that lie in `live_tokens`, and that any of the rows sees.
+  void list_seen_keys(const TiledPlane& plane, Range positions, Range rows, Range live_tokens,
+                      KeyList<kKeyTile>& seen) const {
+    const MaskPlane runs = plane.runs;
+    const auto is_seen = [&](int64_t position) {
+      const int64_t token = plane.order.token(position);
+      return live_tokens.contains(token) && runs.is_seen(token, rows);
+    };
     seen.count = 0;
     // Keys that share a pack stay together, or the order of a sum would depend on the task's rows.
-    for (int64_t first = keys.begin; first < keys.end; first += kPack) {
-      const int64_t last = std::min(first + kPack, keys.end) - 1;
-      if (!plane.is_seen(first, rows) && !plane.is_seen(last, rows)) continue;
-      for (int64_t key = first; key <= last; ++key) seen.append(key, plane);
+    for (int64_t first = positions.begin; first < positions.end; first += kPack) {
+      const int64_t last = std::min(first + kPack, positions.end) - 1;
+      if (!is_seen(first) && !is_seen(last)) continue;
+      for (int64_t position = first; position <= last; ++position) seen.append(plane.order.token(position), runs);
     }
     seen.prepare(terms_);
   }
 
   // Takes the task's panels through the keys that scratch.tile lists, which no row outside `bounds` sees.
-  void attend_to_tile(const Task& task, const RowBounds& bounds, QueryPanel* panels, ThreadScratch& scratch) const {
+  void attend_to_tile(const Task& task, const RowBounds& bounds, const TablePlane& table, QueryPanel* panels,
+                      ThreadScratch& scratch) const {
     KeyTile& tile = scratch.tile;
-    bool is_loaded = false;  // The block mask may yet hide the whole tile.
+    bool is_loaded = false;  // The table may yet hide the whole tile.
     const int64_t panel_count = task.panel_count();
     for (int64_t i = 0; i < panel_count; ++i) {
       QueryPanel& panel = panels[i];
@@ -204,13 +238,13 @@ class ForwardPass {
       if (bounds.trim(rows).empty()) continue;
 
       const LiveKeys live = tile.keys.runs.live_keys(tile.keys.count, rows);
-      ForwardGrid grid(panel.slots, tile.keys, live.keys);
-      if (terms_ && terms_->block_mask) grid.trim_to_block_mask(*terms_);
+      ForwardGrid grid(panel.slots, tile.keys, live.keys, /* runs_hide_some = */ !live.fully_visible);
+      grid.trim_to_table(table);
       if (grid.lines().empty()) continue;
 
       if (!is_loaded) tile.load_rows(args_, bundles_.batch_of(task.bundle), bundles_.kv_head_of(task.bundle));
       is_loaded = true;
-      panel.attend(args_, terms_, tile, grid, live.fully_visible, scratch.for_panels);
+      panel.attend(args_, terms_, tile, grid, scratch.for_panels);
     }
   }
 
@@ -219,7 +253,7 @@ class ForwardPass {
   const HeadBundles bundles_;
   const int64_t splits_;
   const int64_t block_size_;
-  std::vector<RowBoundsTree> trees_;  // One for each plane of the mask.
+  std::vector<TiledPlane> planes_;
 };
 
 }  // namespace flashmask

@@ -64,7 +64,7 @@ struct PanelScratch {
   float* row(int i) const { return rows + i * row_stride; }
 };
 
-using ForwardGrid = ScoreGrid<InLanes::kSlots, SlotList<kPanel>, KeyList<kKeyTile>>;
+using ForwardGrid = ScoreGrid<InLanes::kSlots, kPanel, kKeyTile>;
 
 // Up to kPanel slots, each in a lane, with their queries and their running softmax.
 // Fill in `slots`, then call start(), attend() for each tile, and finish().
@@ -99,9 +99,9 @@ class QueryPanel {
     std::fill_n(row_sum_, kPanel, 0.f);
   }
 
-  // Takes the grid's keys into the softmax. `fully_visible` says that their runs hide nothing in it.
+  // Takes the grid's keys into the softmax.
   void attend(const PassArgs& args, const ScoreTerms* terms, const KeyTile& tile, const ForwardGrid& grid,
-              bool fully_visible, const PanelScratch& scratch) {
+              const PanelScratch& scratch) {
     const Range keys = grid.lines();
 
     // S[keys][slots] = scale * K[keys][dim] @ Q^T[dim][slots]
@@ -117,7 +117,7 @@ class QueryPanel {
     };
     multiply<Left::kAsIs>(keys_by_queries, keys.size(), grid.vectors());
     if (terms) grid.apply_terms(*terms, scores);
-    if (!fully_visible) grid.apply_mask(scores);
+    grid.apply_mask(scores);
 
     // P[keys][slots] = exp(S - new_max), in place.
     float rescale[kPanel];

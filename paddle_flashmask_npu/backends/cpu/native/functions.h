@@ -21,6 +21,13 @@ FLASHMASK_INLINE float sum_of_lanes(Floats values) {
   return sum;
 }
 
+// The dot product of two rows of `count` floats, each padded with zeros to whole vectors.
+inline float dot_product(const float* first, const float* second, int count) {
+  Floats products{};
+  for (int at = 0; at < count; at += kLanes) products += load(first + at) * load(second + at);
+  return sum_of_lanes(products);
+}
+
 // exp(input) for inputs below 88, to a relative 2e-7. It is exactly 1 at 0 and exactly 0 below -87, and keeps NaN.
 //
 // It is 2^(input * log2(e)), with that exponent split into an integer and a fraction: exp(2) = 2^2.89 = 2^3 * 2^-0.11.

@@ -5,7 +5,8 @@
 //
 //   slot     One query row of one head. The heads that share keys and a mask form a *bundle*, whose slots are
 //            numbered row by row. With two heads: slot 0 = (row 0, head 0), 1 = (row 0, head 1), 2 = (row 1, head 0).
-//   run      An interval of rows that see one key. A mask is a few runs for each key.
+//   run      An interval of rows that see one key. A mask is a few runs for each key, and perhaps a *table* of live
+//            tiles that hides more.
 //   lane     One of the kLanes floats of a vector register: 4, 8 or 16, by the instruction set.
 //   panel    kPanel slots or keys, side by side in the lanes of a few vectors.
 //   block    The panels that one task owns. Their results stay in its scratch until it ends.
@@ -36,9 +37,11 @@
 //
 //   args.h, args_layout.h                      what Python hands over, and the table by which Python checks it
 //   forward.h, forward_tiles.h                 the forward pass: its tasks, then its arithmetic
-//   backward.h, backward_tiles.h               the backward pass, likewise; with query_tile.h and bias_gradient.h
+//   backward.h, backward_tiles.h               the backward pass, likewise
+//   query_tile.h, query_gradient.h             its queries' side; and bias_gradient.h
 //   selected.h                                 NSA's selected attention, on the same arithmetic
-//   mask.h                                     all that knows how runs are stored
+//   mask.h, tile_table.h                       all that knows how runs, and the table, are stored
+//   key_order.h                                which keys share a tile or a panel
 //   bundles.h, tokens.h, scores.h              lists of slots and keys, and the score terms on a grid
 //   matrix.h, operands.h                       the matrix product, and the layouts that it reads
 //   threads.h, turns.h                         sharing out tasks, and keeping their sums in one order
@@ -73,15 +76,17 @@ int status_of(Pass pass) {
 
 }  // namespace
 
-// Fills args->out and args->lse. `terms` is null for a call with no score term and no dropout.
-FLASHMASK_EXPORT int flashmask_forward(const PassArgs* args, const MaskArgs* mask, const ScoreTerms* terms) {
-  return status_of([&] { ForwardPass(*args, *mask, terms).compute(); });
+// Fills args->out and args->lse. `table` is null for a mask of few runs with no block mask, and `terms` for a call with
+// no score term and no dropout.
+FLASHMASK_EXPORT int flashmask_forward(const PassArgs* args, const MaskArgs* mask, const TableArgs* table,
+                                       const ScoreTerms* terms) {
+  return status_of([&] { ForwardPass(*args, *mask, table, terms).compute(); });
 }
 
 // Reads args->out and args->lse, and fills the gradients of the query, the key, the value and perhaps the bias.
 FLASHMASK_EXPORT int flashmask_backward(const PassArgs* args, const GradArgs* grads, const MaskArgs* mask,
-                                        const ScoreTerms* terms) {
-  return status_of([&] { BackwardPass(*args, *grads, *mask, terms).compute(); });
+                                        const TableArgs* table, const ScoreTerms* terms) {
+  return status_of([&] { BackwardPass(*args, *grads, *mask, table, terms).compute(); });
 }
 
 // The same two passes for NSA, in which each row attends to the blocks of keys that it lists.

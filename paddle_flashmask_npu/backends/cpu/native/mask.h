@@ -17,7 +17,7 @@
 
 namespace flashmask {
 
-// records.py refuses a mask with more.
+// A mask with more comes as one run for each key, and a table (tile_table.h).
 constexpr int kMaxRuns = 3;
 
 // One batch row and head of the mask: for each key, the runs of rows that see it.
@@ -44,13 +44,18 @@ class MaskPlane {
     return seen;
   }
 
-  // The number of visible pairs in these keys' columns.
-  int64_t count_pairs(Range keys) const {
-    int64_t pairs = 0;
-    for (int run = 0; run < runs_; ++run) {
-      for (int64_t key = keys.begin; key < keys.end; ++key) pairs += rows_of(run, key).size();
-    }
-    return pairs;
+  // From the first to the last row that sees the key.
+  Range first_to_last_row(int64_t key) const {
+    Range rows;
+    for (int run = 0; run < runs_; ++run) rows = rows.hull(rows_of(run, key));
+    return rows;
+  }
+
+  // The number of rows that see the key.
+  int64_t count_rows(int64_t key) const {
+    int64_t rows = 0;
+    for (int run = 0; run < runs_; ++run) rows += rows_of(run, key).size();
+    return rows;
   }
 
   // Entry i, up to `queries`, is the number of visible pairs in the rows above row i.
@@ -87,12 +92,14 @@ class RowBounds {
  public:
   RowBounds() = default;
 
-  RowBounds(const MaskPlane& plane, Range keys) {
+  // The bounds of the keys key_at(j), for each j in `positions`.
+  template <class KeyAt>
+  RowBounds(const MaskPlane& plane, Range positions, KeyAt key_at) {
     for (int run = 0; run < plane.runs(); ++run) {
       int64_t begin = INT32_MAX;
       int64_t end = 0;
-      for (int64_t key = keys.begin; key < keys.end; ++key) {
-        const Range rows = plane.rows_of(run, key);
+      for (int64_t j = positions.begin; j < positions.end; ++j) {
+        const Range rows = plane.rows_of(run, key_at(j));
         begin = std::min<int64_t>(begin, rows.empty() ? INT32_MAX : rows.begin);
         end = std::max(end, rows.end);
       }
@@ -120,34 +127,34 @@ class RowBounds {
 // without visiting the rest, which keeps long sequences of short documents linear in time.
 class RowBoundsTree {
  public:
-  RowBoundsTree(const MaskPlane& plane, int64_t tile_size) {
-    const int64_t tiles = ceil_div(plane.keys(), tile_size);
+  // bounds_of(tile) must return a tile's RowBounds.
+  template <class BoundsOf>
+  RowBoundsTree(int64_t tiles, BoundsOf bounds_of) {
     while (leaves_ < tiles) leaves_ *= 2;
     nodes_.resize(2 * leaves_);
-    for (int64_t tile = 0; tile < tiles; ++tile) {
-      nodes_[leaves_ + tile] = RowBounds(plane, nth_piece(tile, tile_size, plane.keys()));
-    }
+    for (int64_t tile = 0; tile < tiles; ++tile) nodes_[leaves_ + tile] = bounds_of(tile);
     for (int64_t node = leaves_ - 1; node >= kRoot; --node) {
       nodes_[node] = nodes_[2 * node];
       nodes_[node].include(nodes_[2 * node + 1]);
     }
   }
 
-  // Calls visit(tile, its bounds), in ascending order, for those of `tiles` that some of `rows` may see.
-  template <class Visit>
-  void for_each_live_tile(Range rows, Range tiles, Visit visit) const {
-    descend(kRoot, {0, leaves_}, rows, tiles, visit);
+  // Calls visit(tile, its bounds), in ascending order, for the tiles that some of `rows` may see.
+  // It skips any range of tiles for which is_wanted(range) is false. Such a range may reach past the last tile.
+  template <class IsWanted, class Visit>
+  void for_each_live_tile(Range rows, IsWanted is_wanted, Visit visit) const {
+    descend(kRoot, {0, leaves_}, rows, is_wanted, visit);
   }
 
  private:
-  // Does for_each_live_tile's work under one node, whose leaves are `node_tiles`.
-  template <class Visit>
-  void descend(int64_t node, Range node_tiles, Range rows, Range tiles, Visit& visit) const {
-    if (node_tiles.intersect(tiles).empty() || nodes_[node].trim(rows).empty()) return;
-    if (node >= leaves_) return visit(node_tiles.begin, nodes_[node]);
-    const int64_t middle = (node_tiles.begin + node_tiles.end) / 2;
-    descend(2 * node, {node_tiles.begin, middle}, rows, tiles, visit);
-    descend(2 * node + 1, {middle, node_tiles.end}, rows, tiles, visit);
+  // Does for_each_live_tile's work under one node, whose leaves are `tiles`.
+  template <class IsWanted, class Visit>
+  void descend(int64_t node, Range tiles, Range rows, IsWanted& is_wanted, Visit& visit) const {
+    if (nodes_[node].trim(rows).empty() || !is_wanted(tiles)) return;
+    if (node >= leaves_) return visit(tiles.begin, nodes_[node]);
+    const int64_t middle = (tiles.begin + tiles.end) / 2;
+    descend(2 * node, {tiles.begin, middle}, rows, is_wanted, visit);
+    descend(2 * node + 1, {middle, tiles.end}, rows, is_wanted, visit);
   }
 
   static constexpr int64_t kRoot = 1;  // The children of node i are 2i and 2i + 1.
@@ -211,7 +218,7 @@ class RunTable {
 
   // The outer and the inner bound on the rows that see the first `count` keys.
   RowBounds row_bounds(int count) const {
-    return RowBounds(MaskPlane(starts_[0], ends_[0], runs_, kCapacity), {0, count});
+    return RowBounds(MaskPlane(starts_[0], ends_[0], runs_, kCapacity), {0, count}, [](int64_t j) { return j; });
   }
   CommonRows common_rows(int count) const {
     CommonRows common;

@@ -16,6 +16,7 @@ struct Range {
 
   bool empty() const { return begin >= end; }
   int size() const { return int(end - begin); }
+  bool contains(int64_t number) const { return begin <= number && number < end; }
   bool operator==(const Range& other) const { return begin == other.begin && end == other.end; }
 
   Range intersect(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }

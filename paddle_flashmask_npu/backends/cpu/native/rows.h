@@ -101,9 +101,11 @@ constexpr int kPrefetchDistance = 8;
 
 // Starts to bring a row into the second-level cache. One head's rows lie a page or more apart, where the hardware's
 // own prefetcher doesn't follow.
+FLASHMASK_INLINE void prefetch_bytes(const void* row, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(static_cast<const char*>(row) + at, 0, 2);
+}
 FLASHMASK_INLINE void prefetch_row(const TensorView& tensor, int64_t batch, int64_t token, int64_t head, int64_t dim) {
-  const char* const row = tensor.row(batch, token, head);
-  for (int64_t at = 0; at < dim * tensor.element_size(); at += kCacheLine) __builtin_prefetch(row + at, 0, 2);
+  prefetch_bytes(tensor.row(batch, token, head), dim * tensor.element_size());
 }
 
 // Writes the rows of one of a pass's contiguous results. A large result bypasses the caches, which it would only flush.
@@ -122,6 +124,10 @@ class ResultWriter {
     alignas(kCacheLine) char converted[kMaxDim * sizeof(float)];
     store_row(row, dim_, converted, tensor_.dtype, scale);
     copy_past_caches(to, converted, dim_ * tensor_.element_size());
+  }
+
+  void write_zeros(int64_t batch, int64_t token, int64_t head) const {
+    std::memset(tensor_.row(batch, token, head), 0, dim_ * tensor_.element_size());
   }
 
  private:

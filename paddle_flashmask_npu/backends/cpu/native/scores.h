@@ -3,6 +3,7 @@
 
 #include "args.h"
 #include "functions.h"
+#include "tile_table.h"
 #include "tokens.h"
 
 namespace flashmask {
@@ -18,14 +19,20 @@ enum class InLanes { kSlots, kKeys };  // Forward, and backward.
 //   ...                . . . . | . . . . |      and a lane is a position in the panel's.
 //   lines().end - 1    . . . . | . . . . |
 //                      <--- vectors() --->
-template <InLanes kInLanes, class Slots, class Keys>
+template <InLanes kInLanes, int kSlots, int kKeys>
 class ScoreGrid {
  public:
-  ScoreGrid(const Slots& slots, const Keys& keys, Range lines)
-      : slots_(slots), keys_(keys), lines_(lines), vectors_(vectors_for(kSlotsInLanes ? slots.count : keys.count)) {}
+  // `runs_hide_some` may be false only if the keys' runs hide no pair of these lines.
+  ScoreGrid(const SlotList<kSlots>& slots, const KeyList<kKeys>& keys, Range lines, bool runs_hide_some)
+      : slots_(slots),
+        keys_(keys),
+        lines_(lines),
+        vectors_(vectors_for(kSlotsInLanes ? slots.count : keys.count)),
+        runs_hide_some_(runs_hide_some) {}
 
   Range lines() const { return lines_; }
   int vectors() const { return vectors_; }
+  bool hides_some() const { return runs_hide_some_ || table_hides_some_; }
 
   // Calls visit(line, lane, at) for each vector of the grid: `lane` is its first lane, and `at` its offset in an array.
   template <class Visit>
@@ -38,15 +45,23 @@ class ScoreGrid {
     }
   }
 
-  // Leaves out the first and last lines that the block mask hides from every lane. Call it before filling any array.
-  void trim_to_block_mask(const ScoreTerms& terms) {
-    Range kept_lines;
-    for_each_block_mask_line(terms, [&](int line, const Ints* kept) {
-      for (int i = 0; i < vectors_; ++i) {
-        if (any(kept[i])) kept_lines = kept_lines.hull({line, line + 1});
-      }
+  // Reads which pairs the table hides, and leaves out the first and last lines that it hides from every lane.
+  // Call it before filling any array. With a table, the keys' tokens must ascend.
+  void trim_to_table(const TablePlane& table) {
+    if (!table.exists() || lines_.empty()) return;
+    const Range keys = kSlotsInLanes ? lines_ : Range{0, vectors_ * kLanes};
+    const Range tokens = {keys_.token[keys.begin], keys_.token[keys.end - 1] + 1};
+    const Range rows = mask_rows();
+    if ((kSlotsInLanes ? table.trim(rows, tokens) : table.trim(tokens, rows)).empty()) {
+      lines_ = {};
+      return;
+    }
+
+    table_bits_.read(table, rows, keys_.token, keys, [&](int64_t row_tile, int64_t key_tile) {
+      return kSlotsInLanes ? table.pattern_of(row_tile, key_tile) : table.pattern_of(key_tile, row_tile);
     });
-    lines_ = kept_lines;
+    lines_ = kSlotsInLanes ? table_bits_.trim_keys(keys) : slots_.find_mask_rows(table_bits_.rows_that_see(keys));
+    table_hides_some_ = !lines_.empty() && !table_bits_.all_visible(mask_rows(), kSlotsInLanes ? lines_ : keys);
   }
 
   // Turns scale * q.k into scores, in place. `cap_derivatives`, if given, receives the soft cap's derivative.
@@ -58,15 +73,12 @@ class ScoreGrid {
     } else if (terms.slopes) {
       add_alibi(terms, scores);
     }
-    if (terms.block_mask) apply_block_mask(terms, scores);
   }
 
-  // Sets to -inf the scores that the keys' runs hide.
+  // Sets to -inf the scores that the keys' runs or the table hide.
   void apply_mask(float* scores) const {
-    for_each_vector([&](int line, int lane, int at) {
-      const auto of_these_keys = [&](const int32_t* values) { return of_keys(values, line, lane); };
-      hide_unless(keys_.runs.is_visible(of_slots(slots_.mask_row, line, lane), of_these_keys), scores + at);
-    });
+    if (runs_hide_some_) hide_pairs(keys_.runs, scores);
+    if (table_hides_some_) hide_pairs(table_bits_, scores);
   }
 
   // Multiplies `values` by 0 where dropout drops a pair, and by `kept_factor` elsewhere.
@@ -104,8 +116,20 @@ class ScoreGrid {
     return kSlotsInLanes ? splat(values[line]) : load(values + lane);
   }
 
-  FLASHMASK_INLINE static void hide_unless(Ints visible, float* scores) {
-    store(scores, select(visible, load(scores), splat(-kInfinity)));
+  // From the mask row of the grid's first slot to that of its last.
+  Range mask_rows() const {
+    if (kSlotsInLanes) return slots_.mask_rows();
+    return {slots_.mask_row[lines_.begin], slots_.mask_row[lines_.end - 1] + 1};
+  }
+
+  // Sets to -inf the scores of the pairs that `mask`, a RunTable or a VisibleBits, hides.
+  template <class Mask>
+  void hide_pairs(const Mask& mask, float* scores) const {
+    for_each_vector([&](int line, int lane, int at) {
+      const auto of_these_keys = [&](const auto* values) { return of_keys(values, line, lane); };
+      const Ints visible = mask.is_visible(of_slots(slots_.mask_row, line, lane), of_these_keys);
+      store(scores + at, select(visible, load(scores + at), splat(-kInfinity)));
+    });
   }
 
   // score = cap * tanh(score / cap)
@@ -157,42 +181,13 @@ class ScoreGrid {
     });
   }
 
-  // Sets to -inf the scores that the block mask hides.
-  void apply_block_mask(const ScoreTerms& terms, float* scores) const {
-    for_each_block_mask_line(terms, [&](int line, const Ints* kept) {
-      float* const line_scores = scores + (line - lines_.begin) * kPanel;
-      for (int i = 0; i < vectors_; ++i) hide_unless(kept[i], line_scores + i * kLanes);
-    });
-  }
-
-  // Calls visit(line, kept) for each line, where kept[i] says which lanes of vector i the block mask keeps.
-  template <class Visit>
-  void for_each_block_mask_line(const ScoreTerms& terms, Visit visit) const {
-    Ints kept[kPanelVectors] = {};
-    int64_t previous_block = -1;
-    for (int line = int(lines_.begin); line < lines_.end; ++line) {
-      // Neighbouring lines nearly always lie in the same block, and then share the answer.
-      const int64_t block = kSlotsInLanes ? keys_.column[line] / kBlockMaskSide : slots_.block_mask_offset[line];
-      if (block != previous_block) {
-        for (int i = 0; i < vectors_; ++i) {
-          kept[i] =
-              from_lanes<Ints>([&](int lane) { return block_mask_keeps(terms, line, i * kLanes + lane) ? -1 : 0; });
-        }
-      }
-      previous_block = block;
-      visit(line, kept);
-    }
-  }
-
-  bool block_mask_keeps(const ScoreTerms& terms, int line, int lane) const {
-    const uint8_t* const block_row = terms.block_mask + slots_.block_mask_offset[slot_at(line, lane)];
-    return block_row[keys_.column[key_at(line, lane)] / kBlockMaskSide];
-  }
-
-  const Slots& slots_;
-  const Keys& keys_;
+  const SlotList<kSlots>& slots_;
+  const KeyList<kKeys>& keys_;
   Range lines_;
   int vectors_;
+  bool runs_hide_some_;
+  bool table_hides_some_ = false;
+  VisibleBits<kSlots, kKeys> table_bits_;  // Set only by trim_to_table().
 };
 
 }  // namespace flashmask

@@ -77,8 +77,8 @@ class SelectedForwardWorker {
   void attend_to_gathered_keys(int64_t kv_head) {
     tile_.load_rows(args_, /* batch = */ 0, kv_head);
     for (int64_t i = 0; i < panel_count_; ++i) {
-      const ForwardGrid grid(panels_[i].slots, tile_.keys, {0, tile_.keys.count});
-      panels_[i].attend(args_, /* terms = */ nullptr, tile_, grid, /* fully_visible = */ true, scratch_);
+      const ForwardGrid grid(panels_[i].slots, tile_.keys, {0, tile_.keys.count}, /* runs_hide_some = */ false);
+      panels_[i].attend(args_, /* terms = */ nullptr, tile_, grid, scratch_);
     }
     tile_.keys.count = 0;
   }
@@ -102,13 +102,18 @@ inline void selected_forward(const PassArgs& args, const SelectionArgs& selectio
 class SelectedBackwardPass {
  public:
   SelectedBackwardPass(const PassArgs& args, const GradArgs& grads, const SelectionArgs& selection)
-      : args_(args), grads_(grads), selection_(selection), heads_(args.heads_per_kv_head()), state_(args, grads) {
+      : args_(args), grads_(grads), selection_(selection), heads_(args.heads_per_kv_head()) {
     for (int64_t kv_head = 0; kv_head < args.kv_heads; ++kv_head) add_tasks(kv_head);
     const auto is_earlier = [](const Task& task, const Task& other) { return task.keys.begin < other.keys.begin; };
     std::stable_sort(tasks_.begin(), tasks_.end(), is_earlier);
   }
 
   void compute() const {
+    std::vector<TaskRows> task_rows;
+    task_rows.reserve(tasks_.size());
+    for (const Task& task : tasks_) task_rows.push_back({.kv_head = task.kv_head, .rows = rows_of(task)});
+    QueryState state(args_, grads_, task_rows);
+
     // A key that no row lists has no task to write its gradients.
     for (const TensorView& result : {grads_.key, grads_.value}) std::memset(result.data, 0, result.bytes(args_.batch));
 
@@ -118,13 +123,13 @@ class SelectedBackwardPass {
     });
     const int64_t capacity = std::min({selection_.block_size, kMaxKeysInTask, args_.keys});
     parallel_for(args_, tasks_.size(), [&] {
-      return [&, block = std::make_unique<KeyBlock>(args_, grads_, nullptr, state_, nullptr, capacity),
+      return [&, block = std::make_unique<KeyBlock>(args_, grads_, nullptr, state, nullptr, capacity),
               turn = Turns::Taker(turns, args_.threads)](int64_t index) mutable {
         turn.start(index);
         compute_task(tasks_[index], *block, turn);
       };
     });
-    state_.finish();
+    state.gradient.finish();
   }
 
  private:
@@ -180,6 +185,9 @@ class SelectedBackwardPass {
   int64_t slot_count(const Task& task) const { return (task.choosers.end - task.choosers.begin) * heads_; }
   int32_t row_of(const Task& task, int64_t chooser) const { return choosers_[task.choosers.begin + chooser]; }
 
+  // From a task's first chooser to its last.
+  Range rows_of(const Task& task) const { return {row_of(task, 0), choosers_[task.choosers.end - 1] + 1}; }
+
   // Renumbers some of a task's slots as slots of all the rows, by which tasks take turns.
   // With one head, and rows 3, 5 and 9 as choosers, [0, 2) becomes [3, 6).
   Range slots_among_all_rows(const Task& task, Range slots) const {
@@ -190,16 +198,16 @@ class SelectedBackwardPass {
 
   // Takes a task's keys through its choosers' slots, a tile at a time, from the last slot down.
   void compute_task(const Task& task, KeyBlock& block, Turns::Taker& turn) const {
-    block.start(/* batch = */ 0, task.kv_head, task.keys);
+    block.start(/* batch = */ 0, task.kv_head, task.keys, [](int64_t key) { return key; });
     // A chooser sees the keys below its key limit. So with that limit as its mask row, each key has just one run.
     block.set_runs([](KeyList<kPanel>& list, int64_t key) { list.append(key, Range{key + 1, INT32_MAX}); });
 
     for (int64_t end_slot = slot_count(task); end_slot > 0 && !args_.interrupted(); end_slot -= kQueryTile) {
       const Range slots = {std::max<int64_t>(0, end_slot - kQueryTile), end_slot};
       list_slots(task, slots, block.tile.slots);
-      if (block.backward_tile()) {
+      if (block.backward_tile(TablePlane())) {
         turn.wait_for(slots_among_all_rows(task, slots));
-        block.tile.add_to_grad_query(args_, state_, /* batch = */ 0);
+        block.add_to_grad_query();
       }
       turn.release_from(slots_among_all_rows(task, {0, slots.begin}).end);
     }
@@ -221,7 +229,6 @@ class SelectedBackwardPass {
   const GradArgs& grads_;
   const SelectionArgs& selection_;
   const int64_t heads_;  // Query heads for each key head.
-  const QueryState state_;
   std::vector<Task> tasks_;
   std::vector<int32_t> choosers_;  // Rows, block after block, and ascending within a block.
 };

@@ -9,9 +9,6 @@
 
 namespace flashmask {
 
-// The side of one square of a block mask, in tokens.
-constexpr int kBlockMaskSide = 128;
-
 // Up to kCapacity slots. A slot is one query row of one head.
 template <int kCapacity>
 struct SlotList {
@@ -25,8 +22,7 @@ struct SlotList {
   int32_t alibi_origin[kCapacity];
   float alibi_slope[kCapacity];
   uint32_t dropout_code[kCapacity];
-  int64_t bias_offset[kCapacity];        // Of the slot's row of the bias.
-  int64_t block_mask_offset[kCapacity];  // Of its row of the block mask.
+  int64_t bias_offset[kCapacity];  // Of the slot's row of the bias.
 
   // Lists some of the slots of `heads` heads from `first_head` on, which are numbered row by row.
   // Slots [1, 4) of heads 6 and 7 are (row 0, head 7), (row 1, head 6) and (row 1, head 7).
@@ -91,10 +87,6 @@ struct SlotList {
 
     bias_offset[i] =
         batch * terms.bias_batch_stride + head[i] * terms.bias_head_stride + row[i] * terms.bias_row_stride;
-
-    const int64_t block_mask_head = head[i] / terms.heads_per_block_mask_head;
-    block_mask_offset[i] = batch * terms.block_mask_batch_stride + block_mask_head * terms.block_mask_head_stride +
-                           global_row / kBlockMaskSide * terms.block_mask_row_stride;
   }
 };
 

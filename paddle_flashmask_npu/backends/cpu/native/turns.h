@@ -12,7 +12,7 @@ namespace flashmask {
 
 // The slots to whose gradient a task may add. Only tasks of the same key head can collide.
 struct Claim {
-  int64_t kv_head;  // Counted from 0 over all the batch rows that the tasks cover.
+  int64_t kv_head;  // Counted over all the batch rows.
   Range slots;
 };
 
