@@ -21,6 +21,8 @@ RUNS_AT_ONCE = 2**16
 """A part has about this many runs, so that NumPy's work on it stays in the processor's cache."""
 
 _SAMPLED_COLUMNS = 64
+_SURE_SHARES = {24: 0.09, 32: 0.17, 48: 0.38, 64: 0.75}
+"""If so many of the sampled columns have a property, then this share of all do, but for a chance of 1 in 10^8."""
 
 
 class RunList(NamedTuple):
@@ -172,9 +174,8 @@ def check_run_count(count: int) -> None:
 def check_sampled_run_count(runs_in_column: Callable[[int], int], num_columns: int) -> None:
     """Refuse at once a mask that is far over the limit, from the runs in a seeded sample of its columns.
 
-    If 24 of 64 sampled columns have ``n`` runs or more, then so do 6 in 64 of all columns, unless something with a
-    chance of 1 in 10^8 has happened. A few busy columns therefore don't cause a refusal.
+    The estimate is a lower bound, so a few busy columns don't cause a refusal.
     """
     sample = np.random.default_rng(0).integers(num_columns, size=_SAMPLED_COLUMNS)
     counts = sorted(runs_in_column(column) for column in sample.tolist())
-    check_run_count(counts[-24] * num_columns * 6 // _SAMPLED_COLUMNS)
+    check_run_count(max(int(counts[-busiest] * share * num_columns) for busiest, share in _SURE_SHARES.items()))

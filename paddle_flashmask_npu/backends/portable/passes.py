@@ -77,7 +77,7 @@ def _forward_pass(
 ) -> tuple[Tensor, Tensor]:
     """Attend with each chunk of rows in turn. With ``origins``, each row counts ALiBi's distances from its own."""
     tiling = Tiling(query, params)
-    terms = TileTerms(query, params, origins)
+    terms = TileTerms(query, params, tiling.side, origins)
     outs = []
     lses = []
     for batch in tiling.batches:
@@ -138,7 +138,7 @@ def backward(
     if params.alibi_slopes is not None:
         origins, lse = origins_for_backward(_forward_pass, query, key, value, params, lse)
     tiling = Tiling(query, params)
-    terms = TileTerms(query, params, origins)
+    terms = TileTerms(query, params, tiling.side, origins)
     grad_bias = BiasGradient(params.bias, tiling) if params.bias_needs_grad else None
     dtype = paddle.float32 if float32_out else query.dtype
 

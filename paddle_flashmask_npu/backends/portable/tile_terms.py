@@ -4,12 +4,11 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..._core.arrays import Ints
-from ..._core.paddle_compat import Place
 from ..._core.tensors import device_name, on_device
 from ...masks.tiles import BLOCK
 from ..contract import AttentionParams
 from ..distant_rows import AlibiOrigins
+from .device_mask import each_head, mask_on_device, upload
 from .tiling import Tile, cut
 
 
@@ -17,42 +16,41 @@ class TileTerms:
     """Everything that shapes one call's scores and weights, besides its queries and keys.
 
     Every tensor that a method takes or returns is, or broadcasts to, a tile's ``[batch, heads, rows, columns]``.
-    With ``origins``, each row counts ALiBi's distances from its own.
+    ``side`` is the tiles' size. With ``origins``, each row counts ALiBi's distances from its own.
     """
 
-    def __init__(self, query: Tensor, params: AttentionParams, origins: AlibiOrigins | None) -> None:
+    def __init__(self, query: Tensor, params: AttentionParams, side: int, origins: AlibiOrigins | None) -> None:
         self._params = params
         self._origins = origins
-        batch, queries, heads, _ = query.shape
+        batch, _, heads, _ = query.shape
         mask = params.mask
         positions = params.positions
         place = query.place
         device = device_name(place)
 
         # An upload waits for the device, so the mask and the positions keep theirs for later calls.
-        self._starts, self._ends, self._local_rows = mask.derived(
-            ("portable runs", device, heads),
-            lambda: _upload(
-                [_each_head(mask.starts, heads), _each_head(mask.ends, heads), np.arange(queries)], "int32", place
-            ),
-        )
+        self._mask = mask_on_device(mask, heads, side, place)
         self._global_rows, self._global_columns, self._diagonal = positions.derived(
             ("portable", device),
-            lambda: _upload([positions.rows, positions.columns, positions.diagonal], "int64", place),
+            lambda: [
+                upload(array, "int64", place) for array in (positions.rows, positions.columns, positions.diagonal)
+            ],
         )
         if params.dropout is not None:
             self._batch_rows, self._global_heads = mask.derived(
                 ("portable dropout", device, batch, heads, params.first_head),
-                lambda: _upload([np.arange(batch), params.first_head + np.arange(heads)], "int64", place),
+                lambda: [
+                    upload(array, "int64", place) for array in (np.arange(batch), params.first_head + np.arange(heads))
+                ],
             )
         if params.block_mask is not None:
-            self._block_mask = on_device(_each_head(params.block_mask, heads).astype(np.int32), place)
+            self._block_mask = on_device(each_head(params.block_mask, heads).astype(np.int32), place)
 
     def visible(self, tile: Tile) -> Tensor | None:
         """Return True for each pair that no mask, block mask or bias of ``-inf`` hides, or None if that is all."""
         visible = None
         if not tile.fully_visible:
-            visible = self._inside_runs(tile)
+            visible = self._mask.visible(tile)
             if self._params.block_mask is not None:
                 visible = visible & self._inside_kept_blocks(tile)
         if self._params.bias is not None:
@@ -60,18 +58,6 @@ class TileTerms:
             allowed = tile.part_of(self._params.bias).astype("float32") != float("-inf")
             visible = allowed if visible is None else visible & allowed
         return visible
-
-    def _inside_runs(self, tile: Tile) -> Tensor:
-        """Return True where a row lies in one of a column's runs."""
-        rows = self._local_rows[tile.rows.indices].unsqueeze(-1)
-        # Both are [batch, heads, runs, columns].
-        starts = cut(self._starts, tile.batch.indices, None, None, tile.columns.indices)
-        ends = cut(self._ends, tile.batch.indices, None, None, tile.columns.indices)
-        inside_any = None
-        for run in range(starts.shape[2]):
-            inside = (starts[:, :, run : run + 1] <= rows) & (rows < ends[:, :, run : run + 1])
-            inside_any = inside if inside_any is None else inside_any | inside
-        return inside_any
 
     def _inside_kept_blocks(self, tile: Tile) -> Tensor:
         """Return True where the block mask keeps a pair's block."""
@@ -125,12 +111,3 @@ class TileTerms:
             column=self._global_columns[tile.columns.indices].reshape([1, 1, 1, -1]),
         )
         return kept.astype("float32") * (1 / (1 - dropout.probability))
-
-
-def _upload(arrays: list[Ints], dtype: str, place: Place) -> list[Tensor]:
-    return [paddle.to_tensor(np.array(array, dtype), place=place) for array in arrays]
-
-
-def _each_head(array: Ints, heads: int) -> Ints:
-    """Repeat a ``[batch, n, ...]`` array to ``heads`` heads, unless ``n`` is 1 and so broadcasts."""
-    return array if array.shape[1] == 1 else array.repeat(heads // array.shape[1], axis=1)

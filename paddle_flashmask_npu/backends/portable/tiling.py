@@ -53,8 +53,9 @@ class Tiling:
     """The tiles of one call.
 
     Attributes:
+        side: The rows, and the keys, in a tile. It is one of `TILE_SIDES`.
         batches: The batch rows that are worked on together: all of them if they share a mask, or else one at a time.
-        rows: The query rows, in chunks of one of `TILE_SIDES`.
+        rows: The query rows, in chunks of that size.
         columns: The keys, in chunks of the same size.
     """
 
@@ -64,6 +65,7 @@ class Tiling:
         batch_chunk = batch if mask.shape[0] == 1 else 1
         sides_that_fit = [side for side in TILE_SIDES if batch_chunk * heads * side**2 <= MAX_TILE_SCORES]
         side = max(sides_that_fit, default=min(TILE_SIDES))
+        self.side = side
         self.batches = _chunks(batch, batch_chunk)
         self.rows = _chunks(mask.num_queries, side)
         self.columns = _chunks(mask.num_keys, side)
