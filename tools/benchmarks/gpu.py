@@ -51,6 +51,7 @@ class TorchDevice:
             self.gpu = InterpretedGpu()
         else:
             self.gpu = cuda.Gpu(torch.cuda.current_device())
+        self.processors = self.gpu.processors
 
     def tile_sizes(self, dim):
         return cuda_tile_sizes(self.gpu.capability, dim)
@@ -59,7 +60,8 @@ class TorchDevice:
         return as_array(torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=TORCH_DEVICE))
 
     def upload(self, array):
-        return as_array(torch.tensor(array, device=TORCH_DEVICE).contiguous())
+        host = torch.tensor(array)
+        return as_array(host if REHEARSAL else host.pin_memory().to(TORCH_DEVICE, non_blocking=True))
 
     def start(self, launch):
         self.gpu.start(launch, 0 if REHEARSAL else torch.cuda.current_stream().cuda_stream)

@@ -66,7 +66,7 @@ def problem(launch):
 
 
 def main():
-    too_large = launches(lambda dim: square_tiles(256), 128, 128, "bfloat16", every_term=False)
+    too_large = launches(lambda dim: square_tiles(256), 128, 128, "bfloat16", "plain")
     if "overflow" not in (problem(too_large[0]) or ""):
         sys.exit("256 x 256 tiles were not refused, so this compiler doesn't check on-chip memory")
     failures = 0

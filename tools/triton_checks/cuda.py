@@ -1,4 +1,7 @@
-"""Compiles the kernels for sm_80 and sm_90, and checks shared memory, spills and how the launcher passes arguments."""
+"""Compiles the kernels for each kind of GPU, and checks their memory, spills and how the launcher passes arguments.
+
+Give compute capabilities, such as ``90 100``, to check only those.
+"""
 
 import io
 import re
@@ -8,13 +11,18 @@ from functools import partial
 
 import triton
 
-from paddle_flashmask_npu.backends.triton.cuda import SCRATCH_POINTERS, compile_launch
+from paddle_flashmask_npu.backends.triton.cuda import (
+    SCRATCH_POINTERS,
+    TENSOR_MEMORY_COLUMNS,
+    assembler_for,
+    compile_launch,
+)
 from paddle_flashmask_npu.backends.triton.tile_sizes import cuda_tile_sizes
 
 from .launches import variants
 
 # What one block may ask for. An A100 has more, but sm_86 and sm_89 get the same tiles.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 PLAIN_SPILL_BYTES = 128
 """A plain call may set a few registers aside around its loops."""
 SPILL_BYTES = 2048
@@ -37,10 +45,13 @@ def report(launch, capability):
     parameter_list = re.search(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL)[1]
     taken_types = re.findall(r"\.param \.(\w+)", parameter_list)
 
-    plain = not launch.constants["DROPOUT"] and launch.constants["DIM"] % 8 == 0
+    is_attention = "DIM" in launch.constants
+    plain = is_attention and not launch.constants["DROPOUT"] and launch.constants["DIM"] % 8 == 0
+    tensor_columns = metadata.tmem_size or 0
     needs_more = metadata.global_scratch_size or metadata.profile_scratch_size or metadata.num_ctas > 1
     faults = {
         "too much shared memory": metadata.shared > SHARED_BYTES[capability],
+        "too much tensor memory": tensor_columns > TENSOR_MEMORY_COLUMNS,
         "too many spills": spilled > (PLAIN_SPILL_BYTES if plain else SPILL_BYTES),
         "loads are not pipelined": plain and "cp.async" not in ptx,
         "matrix instructions were serialized": plain and "serialized" in ptxas_log,
@@ -49,6 +60,7 @@ def report(launch, capability):
         "needs scratch or clusters": needs_more,
     }
     used = f"{metadata.shared / 1024:5.1f} KiB shared, {registers:3} registers, {spilled:4} bytes spilled"
+    used += f", {tensor_columns} columns of tensor memory" if tensor_columns else ""
     return used, [fault for fault, found in faults.items() if found]
 
 
@@ -57,11 +69,18 @@ def main():
     triton.knobs.nvidia.dump_ptxas_log = True
     print("Triton", triton.__version__)
     failures = 0
-    for capability in SHARED_BYTES:
+    for capability in map(int, sys.argv[1:] or SHARED_BYTES):
         for label, launch in variants(partial(cuda_tile_sizes, capability)):
             used, faults = report(launch, capability)
             failures += bool(faults)
             print(f"sm_{capability}", label, used, *(f"FAILED: {fault}" for fault in faults), flush=True)
+
+        _, launch = next(variants(partial(cuda_tile_sizes, capability)))
+        with assembler_for(12, capability), redirect_stdout(io.StringIO()):
+            ptx = compile_launch(launch, capability).asm["ptx"]
+        suits_cuda_12 = re.search(r"^\.version 8\.", ptx, re.MULTILINE) is not None
+        failures += not suits_cuda_12
+        print(f"sm_{capability} for a CUDA 12 driver:", "compiles" if suits_cuda_12 else "FAILED", flush=True)
     sys.exit(f"{failures} kernels failed" if failures else 0)
 
 

@@ -8,6 +8,7 @@ from paddle_flashmask_npu import masks
 from paddle_flashmask_npu.backends.triton import passes
 from paddle_flashmask_npu.backends.triton.device import Array
 from paddle_flashmask_npu.backends.triton.tables import Pattern
+from paddle_flashmask_npu.masks import gallery
 from paddle_flashmask_npu.masks.positions import Positions, whole_positions
 
 TOKENS = 512
@@ -15,6 +16,8 @@ TOKENS = 512
 
 class RecordingDevice:
     """A device with no memory, which keeps its launches in a list."""
+
+    processors = 132
 
     def __init__(self, tile_sizes):
         self.tile_sizes = tile_sizes
@@ -32,33 +35,33 @@ class RecordingDevice:
 
 
 def variants(tile_sizes):
-    """Yield a label and a launch for each kernel, plain and with every term, at the largest dim of each tile size."""
-    calls = [(dim, dim, every_term) for dim in (64, 128, 256) for every_term in (False, True)]
-    calls += [(192, 128, False), (27, 5, False)]
-    for dim, value_dim, every_term in calls:
-        dtype = "float16" if every_term else "bfloat16"
-        terms = "every term" if every_term else "plain"
+    """Yield a label and a launch for each kernel and each kind of call, at the largest dim of each tile size."""
+    calls = [(dim, dim, kind) for dim in (64, 128, 256) for kind in ("plain", "every term", "many runs")]
+    calls += [(192, 128, "plain"), (27, 5, "plain"), (128, 128, "split heads")]
+    for dim, value_dim, kind in calls:
+        dtype = "float16" if kind == "every term" else "bfloat16"
         dims = f"{dim}/{value_dim}"
-        for launch in launches(tile_sizes, dim, value_dim, dtype, every_term=every_term):
+        for launch in launches(tile_sizes, dim, value_dim, dtype, kind):
             tile = f"{launch.size.block_m}x{launch.size.block_n}"
-            yield f"{launch.kernel.__name__:14} {dims:7} {dtype:8} {terms:10} {tile:7}", launch
+            yield f"{launch.kernel.__name__:14} {dims:7} {dtype:8} {kind:11} {tile:7}", launch
 
 
-def launches(tile_sizes, dim, value_dim, dtype, *, every_term):
-    """Return one launch of each kernel: for causal documents, or with ``every_term`` for all that they can do."""
+def launches(tile_sizes, dim, value_dim, dtype, kind):
+    """Return the launches of a call of one kind: "plain", "every term", "many runs" or "split heads"."""
     device = RecordingDevice(tile_sizes)
-    query_or_key = device.empty((2, TOKENS, 4, dim), dtype)
-    value = device.empty((2, TOKENS, 4, value_dim), dtype)
-    inputs = (query_or_key, query_or_key, value)
-    params = every_term_params(device) if every_term else plain_params()
+    kv_heads = 1 if kind == "split heads" else 4
+    shapes = [(2, TOKENS, 4, dim), (2, TOKENS, kv_heads, dim), (2, TOKENS, kv_heads, value_dim)]
+    inputs = [device.empty(shape, dtype) for shape in shapes]
+    every_term = kind == "every term"
+    mask = gallery.example("dilated_window" if kind == "many runs" else "causal_document", [200, TOKENS - 200])
+    params = every_term_params(device) if every_term else plain_params(mask)
     out, lse = passes.forward(device, *inputs, params, float32_out=every_term)
     grad_out = device.empty(out.shape, dtype)
     passes.backward(device, *inputs, out, lse, grad_out, params, float32_out=every_term)
     return device.launches
 
 
-def plain_params():
-    mask = masks.causal_document([200, TOKENS - 200])
+def plain_params(mask):
     return passes.KernelParams(pattern=Pattern(mask=mask, positions=whole_positions(mask)), scale=0.1)
 
 

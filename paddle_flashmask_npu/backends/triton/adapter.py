@@ -1,6 +1,7 @@
 """Runs the framework-free `passes` on Paddle's GPU tensors."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import paddle
@@ -11,45 +12,60 @@ from ..._core.cache import LruCache
 from ..._core.paddle_compat import Place, current_cuda_stream, empty
 from ..._core.tensors import FLOAT_DTYPES
 from ..contract import AttentionParams, Gradients
+from ..distant_rows import AlibiOrigins
 from . import cuda, passes
 from .device import Array, Launch
 from .tables import Pattern
 from .tile_sizes import TileSizes, cuda_tile_sizes
 
-_devices = LruCache(64)  # More GPUs than one process sees, so that no kernel is loaded twice.
+_gpus = LruCache(64)  # More GPUs than one process sees, so that no kernel is loaded twice.
 
 
+@dataclass(frozen=True)
 class PaddleDevice:
-    """A `device.Device` that uses Paddle's allocator and Paddle's current stream, so that Paddle's ordering holds."""
+    """A `device.Device` that uses Paddle's allocator and one of Paddle's streams, so that Paddle's ordering holds.
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
-        self.gpu = _open_gpu(place)
+    Each stream counts as a device, because a table is only sure to have arrived on the stream that copied it.
+    """
+
+    gpu: cuda.Gpu
+    stream: int
+    place: Place = field(compare=False)
+
+    @property
+    def processors(self) -> int:
+        return self.gpu.processors
 
     def tile_sizes(self, dim: int) -> TileSizes:
         return cuda_tile_sizes(self.gpu.capability, dim)
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
-        return _as_array(empty(list(shape), getattr(paddle, dtype), self._place), dtype)
+        return _as_array(empty(list(shape), getattr(paddle, dtype), self.place), dtype)
 
     def upload(self, array: NDArray[Any]) -> Array:
-        return _as_array(paddle.to_tensor(array, place=self._place).contiguous(), array.dtype.name)
+        return _as_array(_queue_upload(array, self.place), array.dtype.name)
 
     def start(self, launch: Launch) -> None:
-        self.gpu.start(launch, current_cuda_stream(self._place))
+        self.gpu.start(launch, self.stream)
 
 
 def device_of(place: Place) -> PaddleDevice:
-    """Return the one `PaddleDevice` of a place."""
-    return _devices.get(str(place), lambda: PaddleDevice(place))  # A place isn't hashable by value.
+    """Return the device for a place and Paddle's current stream there."""
+    gpu = _gpus.get(str(place), lambda: _open_gpu(place))  # A place isn't hashable by value.
+    return PaddleDevice(gpu=gpu, stream=current_cuda_stream(place), place=place)
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, *, float32_out: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    params: AttentionParams,
+    float32_out: bool,
+    origins: AlibiOrigins | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Launch the forward kernel, with no check at first use, and return the output and the LSE."""
     q, k, v = map(_token_array, (query, key, value))
-    out, lse = passes.forward(device_of(query.place), q, k, v, _kernel_params(params), float32_out=float32_out)
+    out, lse = passes.forward(device_of(query.place), q, k, v, _kernel_params(params, origins), float32_out=float32_out)
     return out.owner, lse.owner
 
 
@@ -63,8 +79,10 @@ def backward(
     params: AttentionParams,
     *,
     float32_out: bool,
+    origins: AlibiOrigins | None = None,
+    split_groups: bool = True,
 ) -> Gradients:
-    """Launch the two backward kernels, with no check at first use, and return the gradients."""
+    """Launch the backward kernels, with no check at first use, and return the gradients."""
     grad_query, grad_key, grad_value = passes.backward(
         device_of(query.place),
         query=_token_array(query),
@@ -73,8 +91,9 @@ def backward(
         out=_token_array(out),
         lse=_as_array(lse.contiguous(), "float32"),
         grad_out=_token_array(grad_out),
-        params=_kernel_params(params),
+        params=_kernel_params(params, origins),
         float32_out=float32_out,
+        split_groups=split_groups,
     )
     return Gradients(query=grad_query.owner, key=grad_key.owner, value=grad_value.owner)
 
@@ -83,7 +102,13 @@ def _open_gpu(place: Place) -> cuda.Gpu:
     return cuda.Gpu(place.gpu_device_id())
 
 
-def _kernel_params(params: AttentionParams) -> passes.KernelParams:
+def _queue_upload(array: NDArray[Any], place: Place) -> Tensor:
+    """Queue a copy to the GPU from pinned memory, which Paddle keeps until the copy is done."""
+    pinned = paddle.to_tensor(array, place=paddle.CUDAPinnedPlace())
+    return pinned.cuda(place.gpu_device_id(), blocking=False)
+
+
+def _kernel_params(params: AttentionParams, origins: AlibiOrigins | None) -> passes.KernelParams:
     """Return a call's parameters without Paddle's types."""
     dropout = None
     if params.dropout is not None:
@@ -102,6 +127,7 @@ def _kernel_params(params: AttentionParams) -> passes.KernelParams:
         alibi_sqrt=params.alibi_sqrt,
         dropout=dropout,
         first_head=params.first_head,
+        alibi_origins=None if origins is None else _as_array(origins.distances, "int32"),
     )
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas, ptx_get_version
 from triton.compiler import ASTSource
 
 from .device import Launch
@@ -21,11 +22,15 @@ from .device import Launch
 SCRATCH_POINTERS = 2
 """Triton gives every kernel these after its own arguments. Ours use no scratch, so they are null."""
 
+TENSOR_MEMORY_COLUMNS = 512
+"""What a program may take of Blackwell's tensor memory. The driver doesn't check this at a launch."""
+
 _LIBRARY = "libcuda.so.1"
 _SCALARS: dict[str, Any] = {"i32": c_int32, "i64": c_int64, "fp32": c_float}
 _WARP_THREADS = 32
 
 # The numbers that cuda.h gives these attributes.
+_DEVICE_PROCESSORS = 16
 _DEVICE_MAJOR = 75
 _DEVICE_MINOR = 76
 _DEVICE_MAX_SHARED_BYTES = 97
@@ -33,6 +38,7 @@ _FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
 
 _PROTOTYPES: dict[str, list[Any]] = {
     "cuInit": [c_uint],
+    "cuDriverGetVersion": [POINTER(c_int)],
     "cuGetErrorName": [c_int, POINTER(c_char_p)],
     "cuDeviceGet": [POINTER(c_int), c_int],
     "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
@@ -74,8 +80,24 @@ def compile_launch(launch: Launch, capability: int) -> Any:
             "num_stages": launch.size.num_stages,
             "enable_fp_fusion": True,
             "maxnreg": 255,  # Without a figure, ptxas may give a crowded kernel 32 registers and spill all the rest.
+            # This is the default. Naming it keeps the kernels of two assemblers apart in Triton's cache.
+            "ptx_version": ptx_get_version(get_ptxas(capability).version),
         },
     )
+
+
+@contextmanager
+def assembler_for(driver_cuda: int, capability: int) -> Iterator[None]:
+    """Make Triton assemble kernels that a driver for this major release of CUDA, such as 12, can load.
+
+    Triton ships two assemblers, and takes the newer one for newer GPUs whatever the driver is.
+    """
+    knobs = triton.knobs.nvidia
+    with knobs.scope():
+        assembler_cuda, _ = get_ptxas(capability).version.split(".")
+        if int(assembler_cuda) > driver_cuda:
+            knobs.ptxas_blackwell = knobs.ptxas.path
+        yield
 
 
 class Gpu:
@@ -86,6 +108,10 @@ class Gpu:
         _call("cuInit", 0)
         _call("cuDeviceGet", byref(device), ordinal)
         self.capability = 10 * _device_attribute(device, _DEVICE_MAJOR) + _device_attribute(device, _DEVICE_MINOR)
+        self.processors = _device_attribute(device, _DEVICE_PROCESSORS)
+        driver_version = c_int()
+        _call("cuDriverGetVersion", byref(driver_version))
+        self._driver_cuda = driver_version.value // 1000
         self._shared_bytes = _device_attribute(device, _DEVICE_MAX_SHARED_BYTES)
         self._context = c_void_p()
         _call("cuDevicePrimaryCtxRetain", byref(self._context), device)
@@ -123,23 +149,29 @@ class Gpu:
         except CudaError as error:
             raise CudaError(
                 f"{error}, loading a kernel that Triton {triton.__version__} built for sm_{self.capability} with "
-                f"{compiled.metadata.shared} bytes of shared memory. If the driver is older than that Triton's CUDA, "
-                "update it or install Triton 3.6; backend='portable' needs neither"
+                f"{compiled.metadata.shared} bytes of shared memory, on a driver for CUDA {self._driver_cuda}. "
+                "Triton needs one for CUDA 12 or later; backend='portable' doesn't"
             ) from None
         threads = _WARP_THREADS * compiled.metadata.num_warps
         return _LoadedKernel(function=function, threads=threads, shared_bytes=compiled.metadata.shared)
 
     def _compile_to_fit(self, launch: Launch) -> Any:
-        """Compile with the deepest pipeline, up to the launch's own, that fits this GPU's shared memory.
+        """Compile with the deepest pipeline, up to the launch's own, that fits this GPU's shared and tensor memory.
 
         What a kernel needs varies with the GPU and with Triton's release. A shallower pipeline needs less.
         """
         for stages in range(launch.size.num_stages, 0, -1):
             size = launch.size._replace(num_stages=stages)
-            compiled = compile_launch(launch._replace(size=size), self.capability)
-            if compiled.metadata.shared <= self._shared_bytes:
-                break
-        return compiled
+            with assembler_for(self._driver_cuda, self.capability):
+                compiled = compile_launch(launch._replace(size=size), self.capability)
+            tensor_columns = compiled.metadata.tmem_size or 0
+            if compiled.metadata.shared <= self._shared_bytes and tensor_columns <= TENSOR_MEMORY_COLUMNS:
+                return compiled
+        raise CudaError(
+            f"Triton {triton.__version__} built a kernel for sm_{self.capability} with {compiled.metadata.shared} "
+            f"bytes of shared memory and {tensor_columns} columns of tensor memory, where this GPU has "
+            f"{self._shared_bytes} and {TENSOR_MEMORY_COLUMNS}. Use backend='portable', or another release of Triton"
+        )
 
     @contextmanager
     def _own_context(self) -> Iterator[None]:

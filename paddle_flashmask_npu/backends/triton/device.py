@@ -1,13 +1,16 @@
 """What the passes need from a framework and a device: memory, and a way to start a kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
+from ..._core.arrays import ceil_div
 from .tile_sizes import MAX_SIDE, TileSize, TileSizes
 
 _TRITON_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "int32": "i32", "int8": "i8"}
+_ALIGNMENT = 128
 
 
 class Array(NamedTuple):
@@ -64,6 +67,10 @@ class Launch(NamedTuple):
 class Device(Protocol):
     """A device as the passes see it. All its work goes on one stream, in order."""
 
+    @property
+    def processors(self) -> int:
+        """The number of programs that run side by side, which on a GPU is that of its SMs."""
+
     def __hash__(self) -> int:
         """A device is a key of the caches that hold its uploaded tables."""
 
@@ -74,7 +81,29 @@ class Device(Protocol):
         """Return a new contiguous array that is not filled."""
 
     def upload(self, array: NDArray[Any]) -> Array:
-        """Return a contiguous copy of a host array."""
+        """Queue a contiguous copy of a host array, and return it without waiting for the stream."""
 
     def start(self, launch: Launch) -> None:
         """Queue a kernel, and return without waiting for it."""
+
+
+def upload_together(device: Device, tables: Mapping[str, NDArray[Any]]) -> dict[str, Array]:
+    """Copy int32 and int8 arrays to the device in one upload, and return each by its name. Each is aligned."""
+    slots = [ceil_div(table.nbytes, _ALIGNMENT) * _ALIGNMENT for table in tables.values()]
+    offsets = np.cumsum([0, *slots]).tolist()
+    packed = np.zeros(offsets[-1], np.int8)
+    views = {}
+    for (name, table), offset in zip(tables.items(), offsets, strict=False):
+        views[name] = packed[offset : offset + table.nbytes].view(table.dtype).reshape(table.shape)
+        views[name][...] = table
+    uploaded = device.upload(packed)
+    return {
+        name: Array(
+            address=uploaded.address + offset,
+            dtype=view.dtype.name,
+            shape=view.shape,
+            strides=[step // view.itemsize for step in view.strides],
+            owner=uploaded.owner,
+        )
+        for (name, view), offset in zip(views.items(), offsets, strict=False)
+    }

@@ -5,20 +5,14 @@ most `MAX_DIM` and a last stride of 1. The LSE and the slopes are contiguous.
 """
 
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from ..._core.cache import LruCache
-from ...masks.immutable import Immutable
-from . import tables
+from ..._core.arrays import ceil_div
+from . import tables, uploads
 from .device import Argument, Array, Device, Launch, pointer, stride
-from .kernels.backward import key_gradients, query_gradient
+from .kernels.backward import key_gradients, query_gradient, sum_heads
 from .kernels.forward import attend
 from .tile_sizes import MAX_SIDE, TileSize
-
-T = TypeVar("T")
 
 _LOG2_E = math.log2(math.e)
 
@@ -37,7 +31,11 @@ _STRIDE_PREFIXES = {
 }
 """The ``[batch, tokens, heads, dim]`` arrays. A prefix with ``b``, ``t`` or ``h`` after it names a stride argument."""
 
-_block_mask_owners = LruCache(16)
+_SPLIT_BYTES = 2**28
+"""The most scratch memory that splitting a group's heads over programs may take."""
+
+_SUM_BLOCK = 1024
+_SUM_SIZE = TileSize(block_m=0, block_n=0, num_warps=4, num_stages=1)
 
 
 class DropoutCodes(NamedTuple):
@@ -59,6 +57,8 @@ class KernelParams(NamedTuple):
     alibi_sqrt: bool = False
     dropout: DropoutCodes | None = None
     first_head: int = 0
+    alibi_origins: Array | None = None
+    """Contiguous int32 ``[batch, heads, queries]``, as `backends.distant_rows` describes them."""
 
 
 def forward(
@@ -68,8 +68,10 @@ def forward(
     batch, queries, heads, _ = query.shape
     out = device.empty((batch, queries, heads, value.shape[3]), "float32" if float32_out else query.dtype)
     lse = device.empty((batch, heads, queries), "float32")
-    launcher = _Launcher(device, params, query=query, key=key, value=value, out=out, lse=lse)
-    launcher.start(attend, launcher.tile_sizes.forward)
+    work = uploads.Work(size=device.tile_sizes(max(query.shape[3], value.shape[3])).forward)
+    mask_tables, [schedule] = uploads.tables_for(device, params.pattern, batch, heads, key.shape[2], (work,))
+    launcher = _Launcher(device, params, query=query, key=key, value=value, out=out, lse=lse, **mask_tables)
+    launcher.start(attend, schedule)
     return out, lse
 
 
@@ -84,13 +86,30 @@ def backward(
     params: KernelParams,
     *,
     float32_out: bool = False,
+    split_groups: bool = True,
 ) -> tuple[Array, Array, Array]:
-    """Return the gradients of the query, the key and the value."""
-    batch, queries, heads, _ = query.shape
+    """Return the gradients of the query, the key and the value.
+
+    With ``split_groups``, the query heads of one key head may be split over programs, if the GPU would else be idle.
+    """
+    batch, queries, heads, dim = query.shape
+    _, keys, kv_heads, value_dim = value.shape
+    sizes = device.tile_sizes(max(dim, value_dim))
+    bytes_per_split = 4 * batch * keys * kv_heads * (dim + value_dim)
+    most_splits = min(heads // kv_heads, _SPLIT_BYTES // bytes_per_split) if split_groups else 1
+    work = (
+        uploads.Work(size=sizes.query_gradient),
+        uploads.Work(size=sizes.key_gradients, by_keys=True, most_splits=most_splits),
+    )
+    mask_tables, (by_queries, by_keys) = uploads.tables_for(device, params.pattern, batch, heads, kv_heads, work)
+
     grad_dtype = "float32" if float32_out else query.dtype
     grad_query = device.empty(query.shape, grad_dtype)
     grad_key = device.empty(key.shape, grad_dtype)
     grad_value = device.empty(value.shape, grad_dtype)
+    splits = heads // kv_heads // by_keys.program_heads
+    key_parts = grad_key if splits == 1 else device.empty((batch, keys, kv_heads * splits, dim), "float32")
+    value_parts = grad_value if splits == 1 else device.empty((batch, keys, kv_heads * splits, value_dim), "float32")
     launcher = _Launcher(
         device,
         params,
@@ -101,85 +120,73 @@ def backward(
         lse=lse,
         grad_out=grad_out,
         grad_query=grad_query,
-        grad_key=grad_key,
-        grad_value=grad_value,
+        grad_key=key_parts,
+        grad_value=value_parts,
         row_stats=device.empty((batch * heads, 2, tables.padded_length(queries)), "float32"),
+        **mask_tables,
     )
     # The order matters: the first kernel fills row_stats for the second.
-    launcher.start(query_gradient, launcher.tile_sizes.query_gradient)
-    launcher.start(key_gradients, launcher.tile_sizes.key_gradients, by_keys=True)
+    launcher.start(query_gradient, by_queries)
+    launcher.start(key_gradients, by_keys)
+    if splits > 1:
+        device.start(_sum_launch(key_parts, grad_key, splits))
+        device.start(_sum_launch(value_parts, grad_value, splits))
     return grad_query, grad_key, grad_value
+
+
+def _sum_launch(parts: Array, total: Array, splits: int) -> Launch:
+    """Return the launch that adds up each ``splits`` neighbouring heads of ``parts`` to one head of ``total``."""
+    size = math.prod(total.shape)
+    arguments = {
+        "parts": pointer(parts),
+        "total": pointer(total),
+        "size": Argument(size, "i32"),
+        "splits": Argument(splits, "i32"),
+        "dim": Argument(total.shape[3], "i32"),
+    }
+    programs = ceil_div(size, _SUM_BLOCK)
+    return Launch(sum_heads, programs=programs, size=_SUM_SIZE, arguments=arguments, constants={"BLOCK": _SUM_BLOCK})
 
 
 class _Launcher:
     """Holds the arguments of one pass by name. Each of the pass's kernels takes those that it names."""
 
     def __init__(self, device: Device, params: KernelParams, **arrays: Array) -> None:
-        """``arrays`` are the kernels' inputs and outputs, among them ``query``, ``key`` and ``value``."""
-        self._batch, _, self._heads, dim = arrays["query"].shape
+        """``arrays`` are the kernels' inputs and outputs, among them ``query``, ``value`` and the mask's tables."""
+        _, _, self._heads, dim = arrays["query"].shape
         _, _, kv_heads, value_dim = arrays["value"].shape
         self._group_size = self._heads // kv_heads
         self._device = device
         self._pattern = params.pattern
-        self._table_owner = _table_owner(params.pattern)
-        self.tile_sizes = device.tile_sizes(max(dim, value_dim))
 
         # An argument holds only an address, so the arrays must stay here until the kernels are queued.
-        self._arrays = arrays | self._mask_tables()
-        self._arguments = _array_arguments(self._arrays) | self._size_arguments() | _score_arguments(params)
+        self._arrays = arrays
+        self._arguments = _array_arguments(arrays) | self._size_arguments() | _score_arguments(params)
         self._constants = {
             "DIM": dim,
             "BLOCK_D": _block_dim(dim),
             "VALUE_DIM": value_dim,
             "BLOCK_DV": _block_dim(value_dim),
-            "RUNS": params.pattern.mask.starts.shape[2],
+            "RUNS": params.pattern.runs,
             "SOFTCAP": params.softcap is not None,
             "ALIBI": _alibi_mode(params),
             "DROPOUT": params.dropout is not None,
         }
 
-    def start(self, kernel: Any, size: TileSize, *, by_keys: bool = False) -> None:
-        """Queue a kernel, with one program for each strip of queries, or if ``by_keys`` for each strip of keys."""
-        layout = (self._batch, self._heads, self._group_size, size.block_m, size.block_n, by_keys)
-
-        def upload_schedule() -> tuple[Array, Array, bool]:
-            schedule = tables.schedule(self._pattern, *layout)
-            return self._device.upload(schedule.tasks), self._device.upload(schedule.spans), schedule.splits_blocks
-
-        tasks, spans, splits_blocks = self._cached(layout, upload_schedule)
-        offered = self._arguments | {"tasks": pointer(tasks), "spans": pointer(spans)}
+    def start(self, kernel: Any, schedule: uploads.DeviceSchedule) -> None:
+        """Queue a kernel, with the programs of a schedule."""
+        size = schedule.size
+        offered = self._arguments | {name: pointer(array) for name, array in schedule.arrays.items()}
+        offered["program_heads"] = Argument(schedule.program_heads, "i32")
+        tile_constants = {"BLOCK_M": size.block_m, "BLOCK_N": size.block_n, "BLOCK_MASK": schedule.splits_blocks}
         launch = Launch(
             kernel=kernel,
-            programs=tasks.shape[0],
+            programs=schedule.arrays["tasks"].shape[0],
             size=size,
             arguments={name: offered[name] for name in kernel.arg_names if not name.isupper()},
-            constants=self._constants | {"BLOCK_M": size.block_m, "BLOCK_N": size.block_n, "BLOCK_MASK": splits_blocks},
+            constants=self._constants | tile_constants,
         )
         self._device.start(launch)
-
-    def _mask_tables(self) -> dict[str, Array]:
-        """Return the mask's runs, the block mask and the positions on the device. Each is uploaded once."""
-        pattern = self._pattern
-        positions = pattern.positions
-        upload = self._device.upload
-
-        block_mask = Array(address=0, dtype="int8", shape=(0, 0, 0), strides=())
-        if pattern.block_mask is not None:
-            blocks = pattern.block_mask
-            block_mask = self._cached("block mask", lambda: upload(pattern.each_plane(blocks).astype(np.int8)))
-
-        def upload_positions() -> dict[str, Array]:
-            return {
-                "row_ids": upload(tables.padded(positions.rows)),
-                "column_ids": upload(tables.padded(positions.columns)),
-                "diagonal": upload(tables.padded(positions.diagonal)),
-            }
-
-        return {
-            "runs": self._cached("runs", lambda: upload(tables.run_bounds(pattern))),
-            "block_mask": block_mask,
-            **positions.derived(("triton", self._device), upload_positions),
-        }
 
     def _size_arguments(self) -> dict[str, Argument]:
         """Return the counts of heads, tokens and blocks that the kernels take."""
@@ -195,21 +202,6 @@ class _Launcher:
             "row_blocks": Argument(row_blocks, "i32"),
             "column_blocks": Argument(column_blocks, "i32"),
         }
-
-    def _cached(self, name: Hashable, build: Callable[[], T]) -> T:
-        """Return the table of this name for this call's masks and device, and build it if it isn't kept."""
-        return self._table_owner.derived(("triton", self._device, name), build)
-
-
-def _table_owner(pattern: tables.Pattern) -> Immutable:
-    """Return the object that keeps a pattern's tables, which is the mask unless there is a block mask.
-
-    A block mask can change at every step, so it is found by its contents, and only the last few have an owner.
-    """
-    if pattern.block_mask is None:
-        return pattern.mask
-    key = (pattern.mask, pattern.positions, pattern.block_mask.shape, pattern.block_mask.tobytes())
-    return _block_mask_owners.get(key, Immutable)
 
 
 def _array_arguments(arrays: dict[str, Array]) -> dict[str, Argument]:
@@ -229,6 +221,7 @@ def _score_arguments(params: KernelParams) -> dict[str, Argument]:
     # The kernels take exponentials in base 2, so the last factor of a logit carries log2(e).
     cap = 0.0 if params.softcap is None else min(params.softcap, _WIDEST_CAP)
     qk_scale = params.scale / cap if cap else params.scale * _LOG2_E
+    origins = params.alibi_origins or Array(address=0, dtype="int32", shape=(0, 0, 0), strides=())
     slopes = params.alibi_slopes or Array(address=0, dtype="float32", shape=(1, 0), strides=())
     slope_batch, slope_heads = slopes.shape
     dropout = params.dropout or DropoutCodes()
@@ -238,6 +231,8 @@ def _score_arguments(params: KernelParams) -> dict[str, Argument]:
         "cap": Argument(cap * _LOG2_E, "fp32"),
         "slopes": pointer(slopes)._replace(multiple_of=1),
         "stride_slopes": Argument(slope_heads if slope_batch > 1 else 0, "i32"),
+        "origins": pointer(origins)._replace(multiple_of=1),
+        "origin_rows": Argument(origins.shape[2], "i32"),
         "first_head": Argument(params.first_head, "i32"),
         "row_key": Argument(_as_int32(dropout.row_key), "i32"),
         "column_key": Argument(_as_int32(dropout.column_key), "i32"),

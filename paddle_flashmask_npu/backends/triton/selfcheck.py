@@ -18,6 +18,7 @@ from ..contract import AttentionParams
 from ..dropout import Dropout
 from ..selfcheck import Check, Passes, mismatch, require
 from . import adapter
+from .tables import Pattern
 from .tile_sizes import MAX_SIDE, MIN_CAPABILITY
 
 _QUERIES = 200
@@ -31,7 +32,7 @@ class CallKind(NamedTuple):
     dim: int
     value_dim: int
     runs: int = 1
-    """The most runs of visible rows in a column."""
+    """The most runs of visible rows in a column, or 0 for so many that the kernels read bits."""
     scattered_blocks: bool = False
     """Whether there is a block mask whose blocks may not line up with the tiles."""
     softcap: bool = False
@@ -40,18 +41,22 @@ class CallKind(NamedTuple):
     float32_out: bool = False
     reads_float32_out: bool = False
     """Whether the backward pass is given a float32 output without dropout, which is checked with one anyway."""
+    grouped: bool = False
+    """Whether query heads share a key head, so that the keys' gradients may split them over programs."""
 
     def __str__(self) -> str:
         """Return a name for the kind that no other kind has."""
         features = {
             f"dims {self.dim} and {self.value_dim}": True,
             f"{self.runs} runs in a column": self.runs > 1,
+            "many runs in a column": self.runs == 0,
             "a scattered block mask": self.scattered_blocks,
             "a soft cap": self.softcap,
             f"{self.alibi} ALiBi": self.alibi is not None,
             "dropout": self.dropout,
             "float32 results": self.float32_out,
             "a saved float32 output": self.reads_float32_out,
+            "grouped heads": self.grouped,
         }
         present = ", ".join(feature for feature, is_present in features.items() if is_present)
         return f"The triton backend's call in {self.dtype} with {present}"
@@ -59,7 +64,7 @@ class CallKind(NamedTuple):
 
 _TYPICAL_KINDS = (
     CallKind(dtype="bfloat16", dim=128, value_dim=128),
-    CallKind(dtype="float16", dim=64, value_dim=64, runs=2, reads_float32_out=True),
+    CallKind(dtype="float16", dim=64, value_dim=64, runs=0, reads_float32_out=True, grouped=True),
     CallKind(
         dtype="bfloat16",
         dim=192,
@@ -72,7 +77,7 @@ _TYPICAL_KINDS = (
         float32_out=True,
     ),
 )
-"""Each kind compiles three kernels, so these are few: between them they use every tile size and every score term."""
+"""Each kind compiles three kernels or more, so these are few. They use every tile size and score term."""
 
 
 def checks(place: Place) -> Iterator[Check]:
@@ -98,13 +103,14 @@ def kind_of(
         dtype=FLOAT_DTYPES[query.dtype],
         dim=query.shape[3],
         value_dim=value.shape[3],
-        runs=params.mask.starts.shape[2],
+        runs=Pattern(mask=params.mask, positions=params.positions).runs,
         scattered_blocks=params.block_mask is not None and params.positions is not whole_positions(params.mask),
         softcap=params.softcap is not None,
         alibi=alibi,
         dropout=params.dropout is not None,
         float32_out=float32_out,
         reads_float32_out=reads_float32_out and params.dropout is None,
+        grouped=query.shape[2] > value.shape[2],
     )
 
 
@@ -116,7 +122,7 @@ def example(kind: CallKind, place: Place) -> AttentionParams:
     # The first rows see all the keys of the widest tile. Each later key is first seen 10 rows further down.
     first_rows = (np.arange(_KEYS) - MAX_SIDE).clip(0) * 10
     # The rows are cut into one part for each run, and the last 5 rows of each part are hidden.
-    part_starts = [0, 150, 170][: kind.runs]
+    part_starts = [0, 150, 170, 180, 190][: kind.runs or None]
     runs = [(np.maximum(first_rows, start), end - 5) for start, end in pairwise([*part_starts, _QUERIES])]
 
     # These positions put the edges of blocks inside tiles.
@@ -141,16 +147,20 @@ def example(kind: CallKind, place: Place) -> AttentionParams:
 
 def _mismatch(kind: CallKind, place: Place) -> str | None:
     """Run a kind's example, and return how its results differ from the portable backend's, or None if they agree."""
-    unchecked = Passes(
-        forward=partial(adapter.forward, float32_out=kind.float32_out),
-        backward=partial(adapter.backward, float32_out=kind.float32_out),
-    )
-    return mismatch(
-        unchecked,
-        example(kind, place),
-        getattr(paddle, kind.dtype),
-        place,
-        dim=kind.dim,
-        value_dim=kind.value_dim,
-        reads_float32_out=kind.reads_float32_out,
-    )
+    for split_groups in (False, True) if kind.grouped else (False,):
+        unchecked = Passes(
+            forward=partial(adapter.forward, float32_out=kind.float32_out),
+            backward=partial(adapter.backward, float32_out=kind.float32_out, split_groups=split_groups),
+        )
+        problem = mismatch(
+            unchecked,
+            example(kind, place),
+            getattr(paddle, kind.dtype),
+            place,
+            dim=kind.dim,
+            value_dim=kind.value_dim,
+            reads_float32_out=kind.reads_float32_out,
+        )
+        if problem is not None:
+            return problem
+    return None

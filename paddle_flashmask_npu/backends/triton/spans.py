@@ -33,15 +33,15 @@ class TileGrid(NamedTuple):
         return (self.planes, columns, 2, rows) if self.by_keys else (self.planes, rows, 2, columns)
 
 
-def spans_of_tiles(grid: TileGrid, plane: Ints, row: Ints, column: Ints, whole: Ints) -> tuple[Ints, Ints]:
-    """Return the sorted starts and ends, on the grid's line, of the spans that a list of live tiles makes."""
-    if grid.by_keys:
-        masked = ~whole | (row == grid.queries // grid.block_m)
-        coordinates = (plane, column, masked, row)
-    else:
-        masked = ~whole | (column == grid.keys // grid.block_n)
-        coordinates = (plane, row, masked, column)
-    points = np.sort(np.ravel_multi_index(coordinates, grid.line_shape))
+def points_of_tiles(grid: TileGrid, plane: Ints, strip: Ints, tile: Ints, whole: Ints) -> Ints:
+    """Return where live tiles lie on the grid's line. ``tile`` is each one's place in its strip."""
+    ragged_tile = grid.queries // grid.block_m if grid.by_keys else grid.keys // grid.block_n
+    masked = ~whole | (tile == ragged_tile)
+    return np.asarray(np.ravel_multi_index((plane, strip, masked, tile), grid.line_shape))
+
+
+def spans_of_points(points: Ints) -> tuple[Ints, Ints]:
+    """Return the starts and the ends of the spans that ascending points on the line make."""
     starts_span = np.diff(points, prepend=-2) != 1
     ends_span = np.diff(points, append=-2) != 1
     return points[starts_span], points[ends_span] + 1

@@ -4,6 +4,7 @@ A plane is one batch row and head of the mask and the block mask together. A str
 A task is one strip for one batch row and query head.
 """
 
+import heapq
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +12,19 @@ from numpy.typing import NDArray
 
 from ..._core.arrays import Ints, ceil_div
 from ...masks import FlashMask
+from ...masks.intervals import FEW_RUNS
 from ...masks.positions import Positions
+from ...masks.tile_bits import WHOLE_TILE, whole_bits
+from ...masks.tile_list import list_tiles
 from ...masks.tiles import PARTIAL, block_mask_tiles, broadcast_planes, common_planes, live_tiles
-from .spans import TileGrid, spans_of_mask, spans_of_tiles
+from .spans import TileGrid, points_of_tiles, spans_of_mask, spans_of_points
 from .tile_sizes import MAX_SIDE
 
 L2_TOKENS = 2**16
 """Heads run together while they read at most this many tokens, which an L2 cache can about hold."""
+
+BUSY_SHARE = 0.9
+"""The keys' gradients split a group's heads over more programs until this share of the GPU's processors is busy."""
 
 
 class Pattern(NamedTuple):
@@ -31,6 +38,11 @@ class Pattern(NamedTuple):
     def planes(self) -> tuple[int, int]:
         """The batch rows and the heads that the mask and the block mask have between them."""
         return common_planes(self.mask.shape, self.block_mask)
+
+    @property
+    def runs(self) -> int:
+        """The runs that the kernels test a pair against, or 0 if there are so many that they read bits instead."""
+        return self.mask.max_runs if self.mask.max_runs <= FEW_RUNS else 0
 
     def each_plane(self, array: Ints) -> Ints:
         """Return a ``[batch or 1, n, ...]`` array of the mask or the block mask as ``[planes, ...]``."""
@@ -47,9 +59,28 @@ class TileSchedule(NamedTuple):
     ``spans[a:b]`` are the strip's wholly visible tiles, and ``spans[b:c]`` are those that need masking.
     """
     spans: Ints
-    """int32 ``[n, 2]``: half-open ranges of tiles. The kernels' inner loops then read memory in order."""
+    """int32 ``[n, 3]``: a half-open range of tiles, so that the kernels' inner loops read memory in order, and a shift.
+
+    The pattern of the span's tile ``t`` is ``patterns[shift + t]``.
+    """
+    patterns: Ints
+    """int32 ``[live tiles]``: an index into ``bits`` for each masked tile. It is empty for a mask of few runs."""
+    bits: Ints
+    """int32 ``[patterns, block_m / 32, block_n]``: those of `masks.tile_list`, with each word's columns together."""
     splits_blocks: bool
-    """Whether a tile holds both kept and dropped blocks of the block mask, which takes positions with gaps."""
+    """Whether the kernels must read the block mask: a tile holds both kept and dropped blocks, and has no bits."""
+    program_tiles: Ints
+    """``[programs]``: the number of tiles that each visits."""
+
+
+class _LiveSpans(NamedTuple):
+    """The spans of live tiles on a `TileGrid`'s line. The last three fields are `TileSchedule`'s."""
+
+    starts: Ints
+    ends: Ints
+    patterns: Ints = np.zeros(0, np.int32)
+    bits: Ints = np.zeros(0, np.int32)
+    splits_blocks: bool = False
 
 
 def padded_length(tokens: int) -> int:
@@ -71,12 +102,22 @@ def run_bounds(pattern: Pattern) -> Ints:
 
 
 def schedule(
-    pattern: Pattern, batch: int, heads: int, group_size: int, block_m: int, block_n: int, by_keys: bool
+    pattern: Pattern,
+    batch: int,
+    heads: int,
+    group_size: int,
+    block_m: int,
+    block_n: int,
+    by_keys: bool,
+    *,
+    processors: int = 1,
+    most_splits: int = 1,
 ) -> TileSchedule:
     """Share a call's live tiles out among programs, and order the programs.
 
     There is one program for each query head and strip of queries. With ``by_keys`` there is one for each key head and
-    strip of keys, and it has a task for each of that head's ``group_size`` query heads.
+    strip of keys, and it has a task for each of that head's ``group_size`` query heads. If that leaves many of a GPU's
+    ``processors`` idle, each group is split over up to ``most_splits`` programs.
     """
     plane_batch, plane_heads = pattern.planes
     grid = TileGrid(
@@ -87,17 +128,51 @@ def schedule(
         block_n=block_n,
         by_keys=by_keys,
     )
-    line_starts, line_ends, splits_blocks = _spans_on_line(pattern, grid)
+    live = _live_spans(pattern, grid)
+    best = _share_out(live, grid, pattern.planes, batch, heads, group_size, group_size if by_keys else 1)
+    for splits in range(2, min(group_size, most_splits) + 1):
+        if group_size % splits:
+            continue
+        best_share = busy_share(best.program_tiles, processors)
+        if best_share >= BUSY_SHARE:
+            break
+        split = _share_out(live, grid, pattern.planes, batch, heads, group_size, group_size // splits)
+        if busy_share(split.program_tiles, processors) > best_share:
+            best = split
+    return best
+
+
+def busy_share(program_tiles: Ints, processors: int) -> float:
+    """Return the share of the time that processors work, if each takes the next program as soon as it is free."""
+    finish_times = [0] * processors
+    for tiles in program_tiles.tolist():
+        heapq.heapreplace(finish_times, finish_times[0] + tiles)
+    return sum(finish_times) / (processors * max(finish_times)) if any(finish_times) else 1.0
+
+
+def _share_out(
+    live: _LiveSpans,
+    grid: TileGrid,
+    planes: tuple[int, int],
+    batch: int,
+    heads: int,
+    group_size: int,
+    tasks_per_program: int,
+) -> TileSchedule:
+    """Return the schedule in which each program has one strip, for ``tasks_per_program`` neighbouring query heads."""
+    plane_batch, plane_heads = planes
+    span_tiles = live.ends - live.starts
 
     # Strip s of the line has two lists of spans: number 2s of whole tiles, and number 2s + 1 of masked ones.
     _, strips_per_plane, _, list_length = grid.line_shape
     line_strips = grid.planes * strips_per_plane
-    list_of_span = line_starts // list_length
+    list_of_span = live.starts // list_length
     first_span = list_of_span.searchsorted(np.arange(2 * line_strips + 1))
-    spans = np.stack([line_starts, line_ends], axis=-1) % list_length
+    first_tile = live.starts % list_length
+    shift = span_tiles.cumsum() - span_tiles - first_tile if live.patterns.size else np.zeros_like(first_tile)
+    spans = np.stack([first_tile, first_tile + span_tiles, shift], axis=-1)
 
     # From here on, each array is [programs, tasks of a program]. A plane's spare last strip gets no program.
-    tasks_per_program = group_size if by_keys else 1
     task_shape = (batch, heads // tasks_per_program, strips_per_plane - 1, tasks_per_program)
     batch_row, program_head, strip, task_number = np.indices(task_shape).reshape(4, -1, tasks_per_program)
     head = program_head * tasks_per_program + task_number
@@ -107,24 +182,54 @@ def schedule(
     tasks = np.stack([batch_row, head, strip, plane, *bounds], axis=-1)
 
     # The programs with the most tiles start first, within each wave of key heads whose tokens fit the L2 cache.
-    tiles_of_strip = np.bincount(list_of_span // 2, weights=line_ends - line_starts, minlength=line_strips)
+    tiles_of_strip = np.bincount(list_of_span // 2, weights=span_tiles, minlength=line_strips)
     tiles_of_program = tiles_of_strip[line_strip].sum(axis=1)
-    tokens_of_kv_head = grid.queries * group_size if by_keys else grid.keys
+    tokens_of_kv_head = grid.queries * group_size if grid.by_keys else grid.keys
     kv_head_in_batch = (batch_row[:, 0] * heads + head[:, 0]) // group_size
     wave = kv_head_in_batch // max(1, L2_TOKENS // tokens_of_kv_head)
     order = np.lexsort((-tiles_of_program, wave))
-    return TileSchedule(tasks=tasks[order].astype(np.int32), spans=spans.astype(np.int32), splits_blocks=splits_blocks)
+    return TileSchedule(
+        tasks=tasks[order].astype(np.int32),
+        spans=spans.astype(np.int32),
+        patterns=live.patterns,
+        bits=live.bits,
+        splits_blocks=live.splits_blocks,
+        program_tiles=tiles_of_program[order].astype(np.int64),
+    )
 
 
-def _spans_on_line(pattern: Pattern, grid: TileGrid) -> tuple[Ints, Ints, bool]:
-    """Return the starts and ends of the live tiles' spans on the grid's line, and `TileSchedule.splits_blocks`."""
+def _live_spans(pattern: Pattern, grid: TileGrid) -> _LiveSpans:
+    """Return the spans of the tiles that the mask and the block mask leave live."""
+    if not pattern.runs:
+        return _live_spans_with_bits(pattern, grid)
     if pattern.block_mask is None:
         starts, ends = spans_of_mask(grid, pattern.mask)
-        return starts, ends, False
+        return _LiveSpans(starts=starts, ends=ends)
 
     positions = pattern.positions
     kept = block_mask_tiles(pattern.block_mask, positions.rows, positions.columns, grid.block_m, grid.block_n)
     tiles = live_tiles(pattern.mask, grid.block_m, grid.block_n, kept)
     _, plane_heads = pattern.planes
-    starts, ends = spans_of_tiles(grid, tiles.batch * plane_heads + tiles.head, tiles.row, tiles.column, tiles.whole)
-    return starts, ends, bool((kept == PARTIAL).any())
+    strip, tile = (tiles.column, tiles.row) if grid.by_keys else (tiles.row, tiles.column)
+    points = points_of_tiles(grid, tiles.batch * plane_heads + tiles.head, strip, tile, tiles.whole)
+    starts, ends = spans_of_points(np.sort(points))
+    return _LiveSpans(starts=starts, ends=ends, splits_blocks=bool((kept == PARTIAL).any()))
+
+
+def _live_spans_with_bits(pattern: Pattern, grid: TileGrid) -> _LiveSpans:
+    """Return the spans of a mask of many runs, with the pattern of each tile in the order of the line."""
+    mask = pattern.mask
+    tiles = list_tiles(mask, grid.block_m, grid.block_n, pattern.block_mask, pattern.positions, by_keys=grid.by_keys)
+    tile_counts = np.diff(tiles.first)
+    plane, strip = np.divmod(np.arange(len(tile_counts)).repeat(tile_counts), len(tile_counts) // grid.planes)
+    is_whole = tiles.pattern == WHOLE_TILE
+    points = points_of_tiles(grid, plane, strip, tiles.tile, is_whole)
+    order = np.argsort(points, kind="stable")
+    starts, ends = spans_of_points(points[order])
+
+    # A strip's ragged last tile is masked even if it is whole. One more pattern serves all of those.
+    row, column = (grid.queries // grid.block_m, 0) if grid.by_keys else (0, grid.keys // grid.block_n)
+    ragged_bits = whole_bits(mask, grid.block_m, grid.block_n, np.array([row]), np.array([column]))
+    bits = np.concatenate([tiles.bits, ragged_bits]).swapaxes(1, 2)
+    patterns = np.where(is_whole, len(tiles.bits), tiles.pattern)[order]
+    return _LiveSpans(starts=starts, ends=ends, patterns=patterns.astype(np.int32), bits=bits.view(np.int32))

@@ -45,9 +45,15 @@ _OTHERS = {
     128: TileSizes(TileSize(128, 64, 8, 2), TileSize(128, 32, 8, 2), TileSize(32, 128, 8, 2)),
     256: TileSizes(TileSize(64, 32, 4, 2), TileSize(64, 16, 4, 2), TileSize(32, 32, 8, 2)),
 }
+# sm_100 keeps its sums in tensor memory, and spills registers with 128 keys in a tile of their gradients.
+_BLACKWELL = {
+    64: TileSizes(TileSize(128, 64, 4, 3), TileSize(128, 32, 4, 3), TileSize(64, 64, 8, 2)),
+    128: TileSizes(TileSize(128, 64, 8, 2), TileSize(128, 32, 8, 2), TileSize(64, 64, 8, 2)),
+    256: _OTHERS[256],
+}
 
 
 def cuda_tile_sizes(capability: int, dim: int) -> TileSizes:
     """Return the sizes for a compute capability such as 90, and the larger of the key's and the value's dim."""
-    sizes_by_dim = _HOPPER if capability == 90 else _OTHERS
+    sizes_by_dim = {9: _HOPPER, 10: _BLACKWELL}.get(capability // 10, _OTHERS)
     return next(sizes for largest_dim, sizes in sizes_by_dim.items() if dim <= largest_dim)

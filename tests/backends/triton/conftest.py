@@ -3,6 +3,7 @@
 import os
 from importlib.util import find_spec
 
+import paddle
 import pytest
 
 from paddle_flashmask_npu import backends
@@ -17,7 +18,7 @@ if find_spec("triton") is None and "TRITON_INTERPRET" not in os.environ:
 @pytest.fixture
 def gpu(device, monkeypatch):
     """The stand-in that the backend launches on, or None on a real GPU. The check at first use is off."""
-    from paddle_flashmask_npu.backends.triton import adapter, selfcheck
+    from paddle_flashmask_npu.backends.triton import adapter, selfcheck, uploads
 
     monkeypatch.setattr(selfcheck, "check_at_first_use", lambda *call: None)
     if device == "gpu":
@@ -31,11 +32,16 @@ def gpu(device, monkeypatch):
     monkeypatch.setitem(backends.DEVICE_OF_BACKEND, "cpu", "no device")
     monkeypatch.setitem(backends.DEVICE_OF_BACKEND, "triton", "cpu")
     monkeypatch.setattr(backends.load("triton"), "unavailable", lambda: None)
-    monkeypatch.setattr(adapter, "_devices", LruCache(1))
+    monkeypatch.setattr(adapter, "_gpus", LruCache(1))
     monkeypatch.setattr(adapter, "_open_gpu", lambda place: interpreted)
     monkeypatch.setattr(adapter, "current_cuda_stream", lambda place: 0)
     monkeypatch.setattr(adapter, "_as_array", lambda *given: interpreted.allow(plain_array(*given)))
     monkeypatch.setattr(adapter, "empty", lambda shape, *rest: full(shape, float("nan"), *rest))
+    monkeypatch.setattr(adapter, "_queue_upload", lambda array, place: paddle.to_tensor(array, place=place))
+    upload_together = uploads.upload_together
+    monkeypatch.setattr(
+        uploads, "upload_together", lambda *given: interpreted.allow_only_parts(upload_together(*given))
+    )
     return interpreted
 
 

@@ -23,6 +23,8 @@ _plain_store = _builder.create_masked_store
 class InterpretedGpu:
     """Has the interface of `cuda.Gpu`. Once told of some arrays, it refuses any access outside them."""
 
+    processors = 1
+
     def __init__(self, capability=90):
         self.capability, self.launches, self.products, self._extents = capability, [], 0, []
 
@@ -31,6 +33,11 @@ class InterpretedGpu:
         if 0 not in array.shape:
             self._extents.append((array.address, array.address + last * _ELEMENT_BYTES[array.dtype], array.owner))
         return array
+
+    def allow_only_parts(self, parts):
+        """Replace the array that was allowed last by these parts of it."""
+        self._extents.pop()
+        return {name: self.allow(part) for name, part in parts.items()}
 
     def start(self, launch, stream=0):
         self.launches.append(launch)

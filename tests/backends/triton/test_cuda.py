@@ -43,7 +43,10 @@ def seen(use_library, tmp_path, monkeypatch):
 
     def compiled(launch, capability):
         metadata = SimpleNamespace(
-            name="kernel", shared=35_000 * launch.size.num_stages, num_warps=launch.size.num_warps
+            name="kernel",
+            shared=35_000 * launch.size.num_stages,
+            num_warps=launch.size.num_warps,
+            tmem_size=launch.size.block_m * launch.size.num_stages,
         )
         return SimpleNamespace(asm={"cubin": b"\x7fELF\0" + launch.kernel}, metadata=metadata)
 
@@ -63,7 +66,7 @@ def test_a_launch_from_a_new_thread_reaches_its_own_gpu_and_stream(seen):
     gpu = cuda.Gpu(6)
     with ThreadPoolExecutor() as threads:
         threads.submit(gpu.start, launch(), 2**41).result()
-    assert gpu.capability == 86
+    assert (gpu.capability, gpu.processors) == (86, 108)
     assert (seen.device, seen.stream, seen.programs, seen.threads, seen.shared) == (6, 2**41, 70_001, 256, 70_000)
     assert (seen.pointer, seen.narrow, seen.wide, seen.real, seen.scratch) == (2**45, -7, 2**40, 0.375, 0)
     assert seen.depth == 0
@@ -81,6 +84,27 @@ def test_a_kernel_is_loaded_again_only_if_its_code_would_differ(seen):
 def test_a_kernel_too_large_for_this_gpu_gets_a_shallower_pipeline(seen):
     cuda.Gpu(0).start(launch(stages=4), 0)
     assert (seen.shared, seen.loads) == (70_000, 1)
+
+
+def test_a_kernel_with_too_much_tensor_memory_is_never_started(seen):
+    cuda.Gpu(0).start(launch(height=512), 0)
+    assert (seen.shared, seen.loads) == (35_000, 1)
+    with pytest.raises(cuda.CudaError, match=r"1024 columns of tensor memory.*portable"):
+        cuda.Gpu(0).start(launch(height=1024), 0)
+    assert (seen.loads, seen.depth) == (1, 0)
+
+
+def test_the_assembler_is_no_newer_than_the_driver(seen, monkeypatch):
+    default = cuda.get_ptxas(100)
+    used = []
+    compile_launch = cuda.compile_launch
+    monkeypatch.setattr(
+        cuda, "compile_launch", lambda *given: used.append(cuda.get_ptxas(100)) or compile_launch(*given)
+    )
+    cuda.Gpu(20).start(launch(), 0)  # The stand-in makes this an sm_100, with a driver for CUDA 12.
+    assert used[0].version.startswith("12.")
+    with cuda.assembler_for(13, 100):
+        assert cuda.get_ptxas(100) == default
 
 
 def test_a_refused_kernel_is_explained_and_the_context_is_given_back(seen):

@@ -6,9 +6,11 @@ import pytest
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu import backends
+from paddle_flashmask_npu.backends import distant_rows
 from paddle_flashmask_npu.masks import gallery
 
 from ... import reference
+from ...attention.test_any_mask import check_random_many_runs
 from ...attention.test_random import random_terms, strided
 from ...harness import INDEX_FORMS, check_attention, normal, random_indices, random_inputs, to_numpy
 
@@ -53,9 +55,66 @@ def test_random_masks_shapes_strides_and_terms(seed):
     check(inputs, visible, indices, causal=causal, **options)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_random_masks_of_many_runs(gpu, seed):
+    if gpu is not None:
+        gpu.capability = [80, 90][seed % 2]
+    check_random_many_runs(seed, "triton", HALVES[seed // 2 % 2], longest=200, without=["bias"])
+
+
+def test_whole_and_ragged_tiles_of_a_mask_of_many_runs():
+    visible = np.ones((200, 150), bool)
+    visible[:20:2, 0] = False
+    inputs = random_inputs(np.random.default_rng(0), 200, 150, heads=1, dtype="float16")
+    check(inputs, visible, fm.FlashMask.from_dense(visible))
+
+
+@pytest.mark.parametrize(("processors", "program_heads"), [(1, 4), (4, 2), (132, 1)])
+def test_a_groups_heads_are_split_over_as_many_programs_as_keep_the_gpu_busy(interpreted, processors, program_heads):
+    interpreted.processors = processors
+    inputs = random_inputs(np.random.default_rng(0), 30, heads=8, kv_heads=2, dim=24, value_dim=8, dtype="bfloat16")
+    check(inputs, np.tri(30, dtype=bool), causal=True)
+    assert interpreted.launches[2].arguments["program_heads"].value == program_heads
+
+
+@pytest.mark.parametrize("scale", [1.3 * 2.0**-126, -1.3 * 2.0**-126])
+def test_products_that_are_finite_only_once_scaled(scale):
+    rng = np.random.default_rng(1)
+    arrays = [rng.normal(0, size, (1, 40, 1, 16)).astype(np.float32) for size in (2.0**63, 2.0**63, 1)]
+    inputs = [paddle.to_tensor(array).astype("bfloat16") for array in arrays]
+    for tensor in inputs:
+        tensor.stop_gradient = False
+    check(inputs, np.ones((40, 40), bool), softmax_scale=scale)
+
+
+@pytest.mark.parametrize("options", [{"alibi_slopes": [0.7, 1e3]}, {"alibi_slopes": [1.0, 3e4], "alibi_mode": "sqrt"}])
+def test_alibi_on_rows_whose_nearest_key_is_far_away(options):
+    # Rows 0 to 2 see only the first keys, row 3 sees its neighbours too, and row 4 sees nothing.
+    visible = np.zeros((5, 2000), bool)
+    visible[:4, :40] = True
+    visible[3, -9:] = True
+    inputs = random_inputs(np.random.default_rng(8), 5, 2000, dtype="float16")
+    check(inputs, visible, fm.FlashMask.from_dense(visible), **options)
+
+
+def test_alibi_waits_for_the_gpu_only_if_a_row_misses_its_own_key(monkeypatch):
+    reads = []
+    monkeypatch.setattr(distant_rows, "_find_origins", lambda *call: reads.append(call))
+    inputs = random_inputs(np.random.default_rng(0), 9, heads=1, dtype="float16")
+    for mask, blocks, waits in [
+        (fm.masks.causal_document([4, 5]), None, False),
+        (fm.masks.qk_sparse(9, dropped_rows=(2, 4)), [[[[1]]]], False),
+        (fm.masks.qk_sparse(9, dropped_keys=[3]), None, True),
+        (fm.masks.causal(9), [[[[0]]]], True),
+    ]:
+        reads.clear()
+        fm.flashmask_attention(*inputs, mask, alibi_slopes=[0.5], block_mask=blocks, backend="triton")
+        assert bool(reads) == waits
+
+
 @pytest.mark.parametrize(
     ("capability", "dim", "value_dim"),
-    [(80, 64, 64), (80, 128, 128), (80, 256, 256), (90, 64, 64), (90, 128, 128), (90, 192, 128)],
+    [(80, 64, 64), (80, 128, 128), (80, 256, 256), (90, 64, 64), (90, 128, 128), (90, 192, 128), (100, 128, 128)],
 )
 def test_every_tile_size(gpu, capability, dim, value_dim):
     if gpu is not None:
@@ -129,17 +188,28 @@ def test_a_hidden_key_changes_nothing_however_large():
         np.testing.assert_array_equal(loud_result, quiet_result)
 
 
-def test_only_live_tiles_are_computed(interpreted):
-    run(random_inputs(np.random.default_rng(0), 512, heads=1, dtype="float16"), fm.masks.document([128] * 4))
+@pytest.mark.parametrize("document", [np.ones((128, 128), bool), np.indices((128, 128)).sum(axis=0) % 2 == 0])
+def test_only_live_tiles_are_computed(interpreted, document):
+    mask = fm.masks.join([fm.FlashMask.from_dense(document)] * 4)
+    run(random_inputs(np.random.default_rng(0), 512, heads=1, dtype="float16"), mask)
     tiles = [4 * 128**2 // (launch.size.block_m * launch.size.block_n) for launch in interpreted.launches]
     assert interpreted.products == np.dot(tiles, [2, 3, 4])
 
 
-def test_a_mask_is_uploaded_once(interpreted, monkeypatch):
-    inputs, mask = random_inputs(np.random.default_rng(0), 20, dtype="float16"), fm.masks.causal(20)
+def test_a_new_mask_costs_each_pass_one_upload(interpreted, monkeypatch):
+    inputs = random_inputs(np.random.default_rng(0), 20, dtype="float16")
+    mask = fm.masks.causal(20)
+    launches_before_upload = []
+    to_tensor = paddle.to_tensor
+
+    def counted(*arguments, **options):
+        launches_before_upload.append(len(interpreted.launches))
+        return to_tensor(*arguments, **options)
+
+    monkeypatch.setattr(paddle, "to_tensor", counted)
     run(inputs, mask)
-    monkeypatch.setattr(paddle, "to_tensor", lambda *args, **options: pytest.fail("uploaded again"))
     run(inputs, mask)
+    assert launches_before_upload == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_a_kernel_that_misreads_an_argument_is_caught(attend, interpreted, monke
         attend()
 
 
-@pytest.mark.parametrize("runs", [1, 2, 3])
+@pytest.mark.parametrize("runs", [0, 1, 2, 3])
 @pytest.mark.parametrize("on", [False, True])
 def test_an_example_is_of_its_own_kind(runs, on):
     kind = selfcheck.CallKind("float16", 8, 4, runs, on, on, "sqrt" if on else None, on, on)
@@ -64,10 +64,18 @@ def test_a_backward_pass_that_reads_a_float32_output_is_checked_with_one(attend,
     assert [given[1:] for given in checked.arguments.values()] == [given[1:] for given in used.arguments.values()]
 
 
+@pytest.mark.slow
+def test_grouped_heads_are_checked_both_split_and_not(attend, interpreted):
+    interpreted.processors = 132
+    fm.flashmask_attention(*random_inputs(np.random.default_rng(0), 9, kv_heads=1, dtype="float16"), backend="triton")
+    launches = [launch for launch in interpreted.launches if launch.kernel.__name__ == "key_gradients"]
+    assert [launch.arguments["grad_key"].type for launch in launches] == ["*fp16", "*fp32"]
+
+
 def test_no_two_kinds_share_a_name():
     flags = [False, True]
-    choices = [["float16", "bfloat16"], [1, 11], [1, 11], [1, 2, 3], flags, flags, [None, "linear", "sqrt"]]
-    kinds = [selfcheck.CallKind(*fields) for fields in itertools.product(*choices, flags, flags, flags)]
+    choices = [["float16", "bfloat16"], [1, 11], [1, 11], [0, 1, 2, 3], flags, flags, [None, "linear", "sqrt"]]
+    kinds = [selfcheck.CallKind(*fields) for fields in itertools.product(*choices, flags, flags, flags, flags)]
     assert len(set(map(str, kinds))) == len(kinds)
 
 

@@ -20,7 +20,7 @@ def plain(mask):
 
 def visits(schedule, task):
     """The wholly visible tiles of a task, and its masked ones."""
-    return [[tile for span in schedule.spans[a:b] for tile in range(*span)] for a, b in (task[4:6], task[5:7])]
+    return [[tile for span in schedule.spans[a:b] for tile in range(*span[:2])] for a, b in (task[4:6], task[5:7])]
 
 
 def work(schedule):
@@ -84,8 +84,28 @@ def test_one_long_documents_table_is_built_in_linear_memory(by_keys):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert np.diff(schedule.spans).sum() == strips * (strips + 1) // 2
+    assert np.diff(schedule.spans[:, :2]).sum() == strips * (strips + 1) // 2
     assert peak <= 128 * 2**18  # Less than a byte a tile.
+
+
+def simulated_busy_share(schedule, processors=132):
+    finish_times = np.zeros(processors)
+    for tiles in work(schedule):
+        finish_times[finish_times.argmin()] += tiles
+    return finish_times.mean() / finish_times.max()
+
+
+def test_eight_heads_on_one_key_head_keep_an_h100_busy():
+    call = (plain(fm.masks.causal(8192)), 1, 8, 8, 64, 128, True)
+    assert simulated_busy_share(tables.schedule(*call)) < 0.3
+    split = tables.schedule(*call, processors=132, most_splits=8)
+    assert simulated_busy_share(split) >= 0.9
+    assert split.tasks.shape[1] == 2, "no more splits than it takes"
+
+
+def test_many_key_heads_are_not_split():
+    schedule = tables.schedule(plain(fm.masks.causal(8192)), 1, 32, 4, 64, 128, True, processors=132, most_splits=4)
+    assert schedule.tasks.shape[1] == 4
 
 
 def test_without_triton_the_backend_says_what_to_install(monkeypatch):

@@ -19,8 +19,8 @@ def query_gradient(
     out, stride_ob, stride_ot, stride_oh, lse,
     grad_out, stride_dob, stride_dot, stride_doh,
     grad_query, stride_dqb, stride_dqt, stride_dqh,
-    row_stats, padded_queries, tasks, spans, queries, keys, heads, group_size,
-    runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids, diagonal,
+    row_stats, padded_queries, tasks, spans, patterns, bits, queries, keys, heads, group_size,
+    runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids, diagonal, origins, origin_rows,
     scale, qk_scale, cap, slopes, stride_slopes, first_head, row_key, column_key, threshold, dropout_scale,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     DIM: tl.constexpr, BLOCK_D: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DV: tl.constexpr,
@@ -36,6 +36,7 @@ def query_gradient(
     out += batch * stride_ob + head * stride_oh
     grad_out += batch * stride_dob + head * stride_doh
     slopes += batch * stride_slopes + head
+    head_origins = origins + (batch * heads + head) * origin_rows
     q = load_tile(query, first_row, stride_qt, queries, BLOCK_M, DIM, BLOCK_D, RAGGED=True)
     out_tile = load_tile(out, first_row, stride_ot, queries, BLOCK_M, VALUE_DIM, BLOCK_DV, RAGGED=True)
     d_out = load_tile(grad_out, first_row, stride_dot, queries, BLOCK_M, VALUE_DIM, BLOCK_DV, RAGGED=True)
@@ -50,15 +51,16 @@ def query_gradient(
     # The loop is compiled twice: for whole tiles, with no masking and no bounds checks, and for the others.
     for masked in tl.static_range(2):
         for span in range(tl.load(span_bounds + masked), tl.load(span_bounds + masked + 1)):
-            for tile in range(tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)):
+            for tile in range(tl.load(spans + 3 * span), tl.load(spans + 3 * span + 1)):
                 first_column = tile * BLOCK_N
                 columns = first_column + tl.arange(0, BLOCK_N)
                 k = load_tile(key, first_column, stride_kt, keys, BLOCK_N, DIM, BLOCK_D, RAGGED=masked)
                 v = load_tile(value, first_column, stride_vt, keys, BLOCK_N, VALUE_DIM, BLOCK_DV, RAGGED=masked)
                 qk = tl.dot(q, tl.trans(k))
                 logits, cap_derivative = tile_logits(
-                    qk, rows, columns, qk_scale, cap, slopes, diagonal, column_ids, SOFTCAP, ALIBI, KEYS_FIRST=False
-                )
+                    qk, rows, columns, qk_scale, cap, slopes, diagonal, column_ids, head_origins, origin_rows,
+                    SOFTCAP, ALIBI, KEYS_FIRST=False,
+                )  # fmt: skip
                 capped_probs = tl.exp2(logits - row_lse[:, None]) * cap_derivative
                 d_probs = tl.dot(d_out, tl.trans(v))
                 if DROPOUT:
@@ -70,8 +72,9 @@ def query_gradient(
                 d_scores = capped_probs * (d_probs - delta[:, None])
                 if masked:
                     visible = visible_pairs(
-                        plane, rows, columns, runs, padded_keys, block_mask, row_blocks, column_blocks,
-                        row_ids, column_ids, RUNS, BLOCK_MASK, KEYS_FIRST=False,
+                        plane, rows, columns, span, tile, spans, patterns, bits,
+                        runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids,
+                        BLOCK_M, BLOCK_N, RUNS, BLOCK_MASK, KEYS_FIRST=False,
                     )  # fmt: skip
                     d_scores = tl.where(visible, d_scores, 0.0)
                 dq = tl.dot(d_scores.to(k.dtype), k, dq)
@@ -88,18 +91,19 @@ def key_gradients(
     grad_out, stride_dob, stride_dot, stride_doh,
     grad_key, stride_dkb, stride_dkt, stride_dkh,
     grad_value, stride_dvb, stride_dvt, stride_dvh,
-    row_stats, padded_queries, tasks, spans, queries, keys, heads, group_size,
-    runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids, diagonal,
+    row_stats, padded_queries, tasks, spans, patterns, bits, queries, keys, heads, group_size, program_heads,
+    runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids, diagonal, origins, origin_rows,
     scale, qk_scale, cap, slopes, stride_slopes, first_head, row_key, column_key, threshold, dropout_scale,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     DIM: tl.constexpr, BLOCK_D: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DV: tl.constexpr,
     RUNS: tl.constexpr, BLOCK_MASK: tl.constexpr, SOFTCAP: tl.constexpr, ALIBI: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
-    """Write the gradients of ``BLOCK_N`` keys and values of one key head, summed over its query heads.
+    """Write the gradients of ``BLOCK_N`` keys and values of one key head, summed over some query heads.
 
-    The program has one task for each of those query heads. Its tiles lie ``[keys, queries]``.
+    The program has one task for each of ``program_heads`` query heads. If those are fewer than the group, the results
+    have a head for each such part of a group, and `sum_heads` adds them up. The tiles lie ``[keys, queries]``.
     """
-    first_task = tl.program_id(0) * group_size
+    first_task = tl.program_id(0) * program_heads
     batch, first_query_head, strip, _plane, _span_bounds = read_task(tasks, first_task)
     kv_head = first_query_head // group_size
     first_column = strip * BLOCK_N
@@ -113,14 +117,15 @@ def key_gradients(
     dv = tl.zeros([BLOCK_N, BLOCK_DV], tl.float32)
     # The loop is compiled twice: for whole tiles, with no masking and no bounds checks, and for the others.
     for masked in tl.static_range(2):
-        for task in range(first_task, first_task + group_size):
+        for task in range(first_task, first_task + program_heads):
             _batch, head, _strip, plane, span_bounds = read_task(tasks, task)
             head_query = query + batch * stride_qb + head * stride_qh
             head_grad_out = grad_out + batch * stride_dob + head * stride_doh
             head_stats = row_stats + (batch * heads + head) * 2 * padded_queries
             head_slope = slopes + batch * stride_slopes + head
+            head_origins = origins + (batch * heads + head) * origin_rows
             for span in range(tl.load(span_bounds + masked), tl.load(span_bounds + masked + 1)):
-                for tile in range(tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)):
+                for tile in range(tl.load(spans + 3 * span), tl.load(spans + 3 * span + 1)):
                     first_row = tile * BLOCK_M
                     rows = first_row + tl.arange(0, BLOCK_M)
                     q = load_tile(head_query, first_row, stride_qt, queries, BLOCK_M, DIM, BLOCK_D, RAGGED=masked)
@@ -129,15 +134,16 @@ def key_gradients(
                     )
                     qk = tl.dot(k, tl.trans(q))
                     logits, cap_derivative = tile_logits(
-                        qk, rows, columns, qk_scale, cap, head_slope, diagonal, column_ids,
+                        qk, rows, columns, qk_scale, cap, head_slope, diagonal, column_ids, head_origins, origin_rows,
                         SOFTCAP, ALIBI, KEYS_FIRST=True,
                     )  # fmt: skip
                     row_lse = tl.load(head_stats + rows)
                     probs = tl.exp2(logits - row_lse[None, :])
                     if masked:
                         visible = visible_pairs(
-                            plane, rows, columns, runs, padded_keys, block_mask, row_blocks, column_blocks,
-                            row_ids, column_ids, RUNS, BLOCK_MASK, KEYS_FIRST=True,
+                            plane, rows, columns, span, tile, spans, patterns, bits,
+                            runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids,
+                            BLOCK_M, BLOCK_N, RUNS, BLOCK_MASK, KEYS_FIRST=True,
                         )  # fmt: skip
                         probs = tl.where(visible, probs, 0.0)
 
@@ -159,7 +165,19 @@ def key_gradients(
                         d_scores = tl.where(visible, d_scores, 0.0)
                     dk = tl.dot(d_scores.to(q.dtype), q, dk)
 
-    grad_key += batch * stride_dkb + kv_head * stride_dkh
-    grad_value += batch * stride_dvb + kv_head * stride_dvh
+    result_head = first_query_head // program_heads
+    grad_key += batch * stride_dkb + result_head * stride_dkh
+    grad_value += batch * stride_dvb + result_head * stride_dvh
     store_tile(grad_key, first_column, stride_dkt, keys, dk * scale, BLOCK_N, DIM, BLOCK_D)
     store_tile(grad_value, first_column, stride_dvt, keys, dv * dropout_scale, BLOCK_N, VALUE_DIM, BLOCK_DV)
+
+
+@triton.jit
+def sum_heads(parts, total, size, splits, dim, BLOCK: tl.constexpr):
+    """Add up contiguous float32 ``[n, splits, dim]`` to ``[n, dim]``, which has ``size`` entries, in a fixed order."""
+    entries = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    first_part = entries // dim * splits * dim + entries % dim
+    acc = tl.zeros([BLOCK], tl.float32)
+    for split in range(splits):
+        acc += tl.load(parts + first_part + split * dim, mask=entries < size, other=0.0)
+    tl.store(total + entries, acc.to(total.dtype.element_ty), mask=entries < size)

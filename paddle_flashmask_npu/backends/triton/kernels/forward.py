@@ -13,8 +13,8 @@ def attend(
     key, stride_kb, stride_kt, stride_kh,
     value, stride_vb, stride_vt, stride_vh,
     out, stride_ob, stride_ot, stride_oh, lse,
-    tasks, spans, queries, keys, heads, group_size,
-    runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids, diagonal,
+    tasks, spans, patterns, bits, queries, keys, heads, group_size,
+    runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids, diagonal, origins, origin_rows,
     qk_scale, cap, slopes, stride_slopes, first_head, row_key, column_key, threshold, dropout_scale,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     DIM: tl.constexpr, BLOCK_D: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DV: tl.constexpr,
@@ -28,6 +28,7 @@ def attend(
     key += batch * stride_kb + head // group_size * stride_kh
     value += batch * stride_vb + head // group_size * stride_vh
     slopes += batch * stride_slopes + head
+    head_origins = origins + (batch * heads + head) * origin_rows
     q = load_tile(query, first_row, stride_qt, queries, BLOCK_M, DIM, BLOCK_D, RAGGED=True)
 
     row_max = tl.full([BLOCK_M], -3.0e38, tl.float32)  # Finite, so that -inf less it is not NaN.
@@ -36,18 +37,20 @@ def attend(
     # The loop is compiled twice: for whole tiles, with no masking and no bounds checks, and for the others.
     for masked in tl.static_range(2):
         for span in range(tl.load(span_bounds + masked), tl.load(span_bounds + masked + 1)):
-            for tile in range(tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)):
+            for tile in range(tl.load(spans + 3 * span), tl.load(spans + 3 * span + 1)):
                 first_column = tile * BLOCK_N
                 columns = first_column + tl.arange(0, BLOCK_N)
                 k = load_tile(key, first_column, stride_kt, keys, BLOCK_N, DIM, BLOCK_D, RAGGED=masked)
                 qk = tl.dot(q, tl.trans(k))
                 logits, _cap_derivative = tile_logits(
-                    qk, rows, columns, qk_scale, cap, slopes, diagonal, column_ids, SOFTCAP, ALIBI, KEYS_FIRST=False
-                )
+                    qk, rows, columns, qk_scale, cap, slopes, diagonal, column_ids, head_origins, origin_rows,
+                    SOFTCAP, ALIBI, KEYS_FIRST=False,
+                )  # fmt: skip
                 if masked:
                     visible = visible_pairs(
-                        plane, rows, columns, runs, padded_keys, block_mask, row_blocks, column_blocks,
-                        row_ids, column_ids, RUNS, BLOCK_MASK, KEYS_FIRST=False,
+                        plane, rows, columns, span, tile, spans, patterns, bits,
+                        runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids,
+                        BLOCK_M, BLOCK_N, RUNS, BLOCK_MASK, KEYS_FIRST=False,
                     )  # fmt: skip
                     logits = tl.where(visible, logits, float("-inf"))
 

@@ -80,7 +80,7 @@ def _tanh(value):
 
 @triton.jit
 def tile_logits(
-    qk, rows, columns, qk_scale, cap, slope_address, diagonal, column_ids,
+    qk, rows, columns, qk_scale, cap, slope_address, diagonal, column_ids, origins, origin_rows,
     SOFTCAP: tl.constexpr, ALIBI: tl.constexpr, KEYS_FIRST: tl.constexpr,
 ):  # fmt: skip
     """Scale, cap and add ALiBi to a tile of ``q.k``. Return the base-2 logits, and the soft cap's derivative."""
@@ -96,9 +96,13 @@ def tile_logits(
         key_positions = tl.load(column_ids + columns).to(tl.float32)
         query_position, key_position = _along_tile(query_positions, key_positions, KEYS_FIRST)
         distance = tl.abs(query_position - key_position)
+        row_origins = tl.load(origins + rows, mask=rows < origin_rows, other=0).to(tl.float32)
+        origin, _key_position = _along_tile(row_origins, key_positions, KEYS_FIRST)
+        excess = distance - origin
         if ALIBI == 2:
-            distance = tl.sqrt(distance)
-        logits -= distance * (tl.load(slope_address) * LOG2_E)
+            # This equals the difference of the two roots, which would cancel. The divisor is 0 or at least 1.
+            excess = excess / tl.maximum(tl.sqrt(distance) + tl.sqrt(origin), 1.0)
+        logits -= excess * (tl.load(slope_address) * LOG2_E)
     return logits, cap_derivative
 
 
@@ -111,15 +115,36 @@ def _in_run(bounds, padded_keys, rows, columns, KEYS_FIRST: tl.constexpr):
 
 
 @triton.jit
+def _in_pattern(pattern, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, KEYS_FIRST: tl.constexpr):
+    """Return the bits of a tile, from its ``[BLOCK_M / 32, BLOCK_N]`` words at ``pattern``."""
+    rows = tl.arange(0, BLOCK_M)
+    columns = tl.arange(0, BLOCK_N)
+    row, word = _along_tile(rows, tl.load(pattern + columns), KEYS_FIRST)
+    for number in tl.static_range(1, BLOCK_M // 32):
+        row, later_word = _along_tile(rows, tl.load(pattern + number * BLOCK_N + columns), KEYS_FIRST)
+        word = tl.where(row >= 32 * number, later_word, word)
+    return ((word >> (row & 31)) & 1) != 0
+
+
+@triton.jit
 def visible_pairs(
-    plane, rows, columns, runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids,
-    RUNS: tl.constexpr, BLOCK_MASK: tl.constexpr, KEYS_FIRST: tl.constexpr,
+    plane, rows, columns, span, tile, spans, patterns, bits,
+    runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, RUNS: tl.constexpr, BLOCK_MASK: tl.constexpr,
+    KEYS_FIRST: tl.constexpr,
 ):  # fmt: skip
-    """Return which pairs of a tile the mask and the block mask leave visible. None past the last query or key is."""
-    bounds = runs + plane * (2 * RUNS) * padded_keys
-    visible = _in_run(bounds, padded_keys, rows, columns, KEYS_FIRST)
-    for run in tl.static_range(1, RUNS):
-        visible = visible | _in_run(bounds + 2 * run * padded_keys, padded_keys, rows, columns, KEYS_FIRST)
+    """Return which pairs of a span's tile the mask and the block mask leave visible.
+
+    Pairs past the end of the axis that the program walks along are hidden.
+    """
+    if RUNS == 0:
+        pattern = tl.load(patterns + tl.load(spans + 3 * span + 2) + tile).to(tl.int64)
+        visible = _in_pattern(bits + pattern * (BLOCK_M // 32 * BLOCK_N), BLOCK_M, BLOCK_N, KEYS_FIRST)
+    else:
+        bounds = runs + plane * (2 * RUNS) * padded_keys
+        visible = _in_run(bounds, padded_keys, rows, columns, KEYS_FIRST)
+        for run in tl.static_range(1, RUNS):
+            visible = visible | _in_run(bounds + 2 * run * padded_keys, padded_keys, rows, columns, KEYS_FIRST)
     if BLOCK_MASK:
         # A block is 128 by 128 global positions.
         row_offsets = (plane * row_blocks + tl.load(row_ids + rows) // 128) * column_blocks
