@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .. import __version__
 from .._core.checks import MAX_TOKENS
-from ..masks.gallery import FAMILIES
+from ..masks.gallery import FAMILIES, MANY_RUNS
 
 __all__ = ["main"]
 
@@ -85,7 +85,11 @@ def _add_doctor_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_show_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "family", type=lambda text: text.replace("-", "_"), choices=FAMILIES, metavar="FAMILY", help="%(choices)s"
+        "family",
+        type=lambda text: text.replace("-", "_"),
+        choices=FAMILIES + MANY_RUNS,
+        metavar="FAMILY",
+        help="%(choices)s",
     )
     parser.add_argument(
         "--lengths",

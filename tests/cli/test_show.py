@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from paddle_flashmask_npu.masks.gallery import FAMILIES, example
+from paddle_flashmask_npu.masks.gallery import FAMILIES, MANY_RUNS, example
 
 
 def test_a_small_mask_is_drawn_cell_for_cell(flashmask):
@@ -14,7 +14,7 @@ def test_a_small_mask_is_drawn_cell_for_cell(flashmask):
     assert out.splitlines()[:4] == ["causal_document: 3 tokens, 4 visible pairs (44.4%)", "██· ·", "████·", "· · ██"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + MANY_RUNS)
 def test_every_family(flashmask, monkeypatch, family):
     monkeypatch.setenv("COLUMNS", "80")
     drawn = [[glyph == "█" for glyph in line[::2]] for line in flashmask("show", family)[1].splitlines()[1:-1]]
