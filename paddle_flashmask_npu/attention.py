@@ -14,6 +14,7 @@ from ._dispatch.local import attend
 from ._dispatch.mask_cache import given_mask, given_varlen_mask
 from ._dispatch.per_sequence import attend_per_sequence
 from ._dispatch.prepare import prepare, results
+from ._dispatch.repeated_calls import attend_again
 from ._dispatch.static_graph import attention_operator
 from .masks import FlashMask
 from .masks.positions import Positions, whole_positions
@@ -97,6 +98,16 @@ def flashmask_attention(
         >>> fm.flashmask_attention(zeros, zeros, value, mask).flatten().tolist()
         [1.0, 1.5, 3.0, 3.5]
     """
+    no_mask_options = isinstance(startend_row_indices, FlashMask) and window_size is None and block_mask is None
+    no_alibi = alibi_slopes is None and type(alibi_mode) is str and alibi_mode == "linear"
+    no_score_terms = no_alibi and bias is None and softcap is None and sink is None
+    no_dropout = type(dropout) is float and dropout == 0
+    only_output = return_softmax_lse is False and return_seed_offset is False and lse_gradient is False
+    if no_mask_options and no_score_terms and no_dropout and only_output and backend is None and group is None:
+        out = attend_again(query, key, value, startend_row_indices, causal, softmax_scale)  # type: ignore[arg-type]
+        if out is not None:
+            return out
+
     check_bool("return_softmax_lse", return_softmax_lse)
     check_bool("return_seed_offset", return_seed_offset)
     lse_gradient = checked_lse_gradient(lse_gradient, return_softmax_lse)

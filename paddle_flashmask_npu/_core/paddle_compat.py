@@ -59,6 +59,10 @@ def before_gradient(tensor: Tensor, hook: Callable[[Tensor], None]) -> None:
     tensor._register_grad_hook(hook)
 
 
+inplace_version: Callable[[Tensor], int] = core.eager.Tensor._inplace_version
+"""Return how often a tensor was changed in place. The property of this name is twice as slow."""
+
+
 def node_address(tensor: Tensor) -> int:
     """Return the address of the C++ node that computes the gradients of the call that made ``tensor``."""
     node = tensor.grad_fn

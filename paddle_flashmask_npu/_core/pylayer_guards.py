@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import paddle
 from paddle import Tensor
 
-from .paddle_compat import before_gradient, node_address
+from .paddle_compat import before_gradient, inplace_version, node_address
 from .pylayer_nodes import Node, refill, refill_later
 
 Layer = TypeVar("Layer")
@@ -64,7 +64,7 @@ def save_tensors(ctx: Any, tensors: Sequence[Tensor | None], out: Tensor) -> Non
     """Keep tensors for a PyLayer's backward pass. The layer's output, ``out``, and None may be among them."""
     # The output holds the layer's context. If that held the output too, only a backward pass would free the graph.
     ctx.save_for_backward(*[tensor.detach() if tensor is out else tensor for tensor in tensors if tensor is not None])
-    ctx.states = [None if x is None else (x.inplace_version, x.shape, x.element_size()) for x in tensors]
+    ctx.states = [None if x is None else (inplace_version(x), x.shape, x.element_size()) for x in tensors]
 
 
 def saved_tensors(ctx: Any) -> list[Any]:
@@ -75,7 +75,7 @@ def saved_tensors(ctx: Any) -> list[Any]:
 
 def _unchanged(tensor: Tensor, version: int, shape: list[int], element_size: int) -> Tensor:
     # Assigning to `tensor.data` leaves the version as it was, but a kernel must not read past the new buffer.
-    if tensor.inplace_version > version or tensor.shape != shape or tensor.element_size() != element_size:
+    if inplace_version(tensor) > version or tensor.shape != shape or tensor.element_size() != element_size:
         raise RuntimeError(
             "an input or output of attention was changed in place before its backward pass, which needs "
             "the old values; use the operation's form without a trailing underscore, or clone the tensor first"

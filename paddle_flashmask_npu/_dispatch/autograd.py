@@ -6,11 +6,13 @@ from typing import Any, NamedTuple, Protocol
 import paddle
 from paddle import Tensor
 
-from .._core.paddle_compat import empty
+from .._core.paddle_compat import dynamic_mode, empty, node_address
 from .._core.pylayer_guards import guarded, save_tensors, saved_tensors
+from .._core.pylayer_nodes import Node, refill_later
 from .._core.tensors import cast, without_autocast
 
-_HOST = paddle.CPUPlace()
+with dynamic_mode():  # This module may first be imported while a static graph is being built.
+    _DUMMY = empty((1,), paddle.float32, paddle.CPUPlace())
 
 
 class Operands(NamedTuple):
@@ -57,7 +59,7 @@ def run(op: AttentionOp, operands: Operands) -> tuple[Tensor, Tensor | None]:
         result = op.forward(operands, for_backward=False)
         return result.out, result.lse
     pending = _PendingCall(op, operands)
-    tracked = learned if len(learned) == 1 else [_Anchor.apply(*learned), *learned]
+    tracked = learned if len(learned) == 1 else [_Anchor.apply(pending.anchor_node, *learned), *learned]
     return _Attention.apply(pending, tracked), pending.lse
 
 
@@ -70,30 +72,34 @@ def _learned(operands: Operands) -> list[Tensor]:
 class _PendingCall:
     """Carries the op into the PyLayer and the LSE out of it, unseen by Paddle, which would track any tensor."""
 
-    __slots__ = ("lse", "op", "operands")
+    __slots__ = ("anchor_node", "lse", "op", "operands")
     lse: Tensor | None
 
     def __init__(self, op: AttentionOp, operands: Operands) -> None:
         self.op = op
         self.operands = operands
+        self.anchor_node = Node()
 
 
-@guarded
 class _Anchor(paddle.autograd.PyLayer):
     """Gives a dummy tensor that depends on all its inputs, and passes no gradient back to them.
 
     When ``paddle.grad`` wants only some inputs, Paddle raises if a PyLayer returns a gradient for another, and doesn't
     tell it which. But of a list of inputs it checks only the first, and this tensor is wanted whenever any input is.
+
+    It always runs after `_Attention`, whose guard therefore serves both, and which fills in its `Node`.
     """
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, node: Node, *inputs: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.input_count = len(inputs)
-        return empty((1,), paddle.float32, _HOST)
+        ctx.node = node
+        return _DUMMY.detach()
 
     @staticmethod
     def backward(ctx: Any, _grad: None) -> tuple[None, ...]:
+        refill_later(ctx.node, ctx)
         return (None,) * ctx.input_count
 
 
@@ -105,6 +111,8 @@ class _Attention(paddle.autograd.PyLayer):
         out, pending.lse, saved = pending.op.forward(pending.operands, for_backward=True)
         save_tensors(ctx, saved, out)
         ctx.op = pending.op
+        ctx.anchor = tracked[0] if len(tracked) > 1 else None
+        ctx.anchor_node = pending.anchor_node
         ctx.out_dtype = out.dtype
         # For each of those operands: its number among all of them, and its gradient's dtype.
         ctx.wanted = [
@@ -119,4 +127,8 @@ class _Attention(paddle.autograd.PyLayer):
     def backward(ctx: Any, grad_out: Tensor) -> list[Tensor | None]:
         gradients = ctx.op.backward(saved_tensors(ctx), cast(grad_out, ctx.out_dtype))
         wanted = [None if gradients[number] is None else cast(gradients[number], dtype) for number, dtype in ctx.wanted]
-        return wanted if len(wanted) == 1 else [None, *wanted]
+        if ctx.anchor is None:
+            return wanted
+        ctx.anchor_node.address = node_address(ctx.anchor)
+        ctx.anchor_node.guard = ctx.node.guard
+        return [None, *wanted]

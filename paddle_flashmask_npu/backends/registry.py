@@ -93,13 +93,18 @@ def _first_willing(name: str | None, device: str, refusal: Callable[[str], str |
         return name
 
     reasons = []
-    for candidate in _candidates(device, os.environ.get(_PREFERENCE)):
+    for candidate in _candidates(device, preferred_backend()):
         reason = None if candidate == FALLBACK else load(candidate).unavailable() or refusal(candidate)
         if reason is None:
             return candidate
         reasons.append(f"the {candidate} backend can't run this call: {reason}")
     warn_of_fallback(", and ".join(reasons) or f"no fast backend serves {device} devices")
     return FALLBACK
+
+
+def preferred_backend() -> str | None:
+    """Return the name of the backend that the environment says to try first, unchecked."""
+    return os.environ.get(_PREFERENCE)
 
 
 def _candidates(device: str, preferred: str | None) -> list[str]:

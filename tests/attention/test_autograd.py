@@ -229,6 +229,23 @@ def test_paddle_grad_of_some_inputs(backend):
     assert all(tensor.grad is None for tensor in leaves.values())
 
 
+def test_a_repeated_call_is_still_checked():
+    rng = np.random.default_rng(14)
+    mask = fm.masks.full(20)
+    query, key, value = inputs = random_inputs(rng, 20)
+    for scale in (None, 0.5, None):
+        out = fm.flashmask_attention(*inputs, mask, softmax_scale=scale)
+        expected = reference.attention(*map(to_numpy, inputs), np.ones((20, 20), bool), scale=scale)
+        reference.assert_close(to_numpy(out), expected.out, "float32")
+    assert fm.flashmask_attention(*random_inputs(rng, 20, dtype="float16"), mask).dtype == paddle.float16
+    with pytest.raises(TypeError, match="must all be float32"):
+        fm.flashmask_attention(query, key.astype("float16"), value, mask)
+    with pytest.raises(ValueError, match="describe 20 queries"):
+        fm.flashmask_attention(query[:, :5], key, value, mask)
+    with pytest.raises(ValueError, match="causal=True contradicts"):
+        fm.flashmask_attention(*inputs, mask, causal=True)
+
+
 def test_a_group_must_hold_one_rank():
     inputs = random_inputs(np.random.default_rng(13), 5)
     out = fm.flashmask_attention(*inputs, group=Group(0, 0, [0]))
