@@ -1,5 +1,7 @@
 """Paddle's function and ours under to_static, jit.save and Paddle Inference."""
 
+import runpy
+
 import numpy as np
 import paddle
 import pytest
@@ -9,6 +11,7 @@ import paddle_flashmask_npu as fm
 
 from .. import reference
 from ..harness import normal, random_inputs, to_numpy
+from ..pages import python_blocks
 from .test_kernels import CAUSAL, DOCUMENTS, IN_DOCUMENTS
 
 FUNCTIONS = {"paddle": paddle.nn.functional.flashmask_attention, "ours": fm.flashmask_attention}
@@ -123,3 +126,9 @@ def test_a_saved_model_runs_in_paddle_inference(name, tmp_path, device):
     reference.assert_close(to_numpy(predictor.run([x, indices])[0]), expected, "float32")
     with pytest.raises(ValueError, match="negative"):
         predictor.run([x, paddle.to_tensor(-DOCUMENTS)])
+
+
+def test_the_manuals_example(tmp_path):
+    script = tmp_path / "example.py"  # A full graph is built from a function's source file.
+    script.write_text("".join(code for _, code in python_blocks("docs/install.md")))
+    runpy.run_path(str(script))
