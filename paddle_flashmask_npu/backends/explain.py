@@ -9,6 +9,8 @@ from .._core.checks import check_bool, check_choice, check_int
 from .._core.untraced import untraced
 from ..masks import FlashMask
 from ..masks.flashmask import stored_bytes
+from ..masks.intervals import FEW_RUNS
+from ..masks.tile_bits import patterned_stretches
 from ..masks.tiles import live_stretches
 from .registry import DEVICE_OF_BACKEND, load
 
@@ -106,13 +108,16 @@ def explain_tiles(request: ExplainRequest, *, block_m: int, block_n: int, launch
     # The last row and the last column of tiles may be short.
     rows = np.minimum(bottom * block_m, mask.num_queries) - top * block_m
     columns = np.minimum(block_n, mask.num_keys - column * block_n)
+    mask_bytes = stored_bytes(mask)
+    if mask.max_runs > FEW_RUNS:  # The kernels read the patterns' bits, and a pattern's number for each tile.
+        mask_bytes = patterned_stretches(mask, block_m, block_n).bits.nbytes + 4 * tiles
     return Explanation(
         backend=request.backend,
         route=(f"{plural(tiles, 'live tile')} of about {block_m} by {block_n}",),
         calls=tiles if launch_per_tile else 1,
         computed_pairs=int(rows @ columns),
         visible_pairs=mask.visible_pairs,
-        mask_bytes=stored_bytes(mask),
+        mask_bytes=mask_bytes,
     )
 
 

@@ -11,13 +11,48 @@ from end ``n`` to start ``n + 1``::
     gap      [5, 7)       since 7 > 5
 """
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 
 from .._core.arrays import Ints
-from .ragged import RunList
+from .ragged import ColumnRuns, MaskShape, RunList, collect, column_groups, column_sources
 
 _ROW_BITS = 32
 """A point on the line is a column in its high bits, and a row in this many low bits."""
+
+
+Operation = Callable[[RunList, RunList], RunList]
+"""`intersection` or `union`."""
+
+
+def combine(
+    operation: Operation, first: ColumnRuns, first_shape: MaskShape, second: ColumnRuns, second_shape: MaskShape
+) -> tuple[ColumnRuns, MaskShape]:
+    """Return the runs and the shape that an operation makes of two masks, whose batch rows and heads broadcast."""
+    sizes = list(zip(first_shape[:2], second_shape[:2], strict=True))
+    if first_shape[2:] != second_shape[2:] or any(min(pair) not in (1, max(pair)) for pair in sizes):
+        raise ValueError(
+            "masks that & or | combine must have the same queries and keys, and batch sizes and head counts that are "
+            f"equal or 1, got the shapes {list(first_shape)} and {list(second_shape)}"
+        )
+    batch, heads = map(max, sizes)
+    first_sources = column_sources(first_shape, batch, heads).ravel()
+    second_sources = column_sources(second_shape, batch, heads).ravel()
+    counts = first.counts()[first_sources] + second.counts()[second_sources]
+
+    def parts() -> Iterator[RunList]:
+        for start, end in column_groups(counts):
+            yield operation(first.pick(first_sources[start:end], start), second.pick(second_sources[start:end], start))
+
+    return collect(parts(), len(counts)), (batch, heads, *first_shape[2:])
+
+
+def invert(runs: ColumnRuns, num_rows: int) -> ColumnRuns:
+    """Return the runs of the rows that lie in none of the given runs."""
+    counts = runs.counts()
+    parts = (_gaps(runs.between(first, end), np.arange(first, end), num_rows) for first, end in column_groups(counts))
+    return collect(parts, len(counts))
 
 
 def intersection(first: RunList, second: RunList) -> RunList:
@@ -36,7 +71,7 @@ def union(first: RunList, second: RunList) -> RunList:
     return _off_line(starts[after_gap], ends[before_gap])
 
 
-def complement(runs: RunList, columns: Ints, num_rows: int) -> RunList:
+def _gaps(runs: RunList, columns: Ints, num_rows: int) -> RunList:
     """Return the rows of the given columns that lie in none of their runs. Some resulting runs may be empty."""
     # A gap starts at a column's top or at a run's end, and ends at a run's start or at the column's bottom.
     reversed_runs = RunList(column=runs.column, start=runs.end, end=runs.start)

@@ -7,9 +7,9 @@ import numpy as np
 from .._core.arrays import Ints
 from .._core.checks import MAX_TOKENS, check_iterable
 from .._core.untraced import untraced
-from .flashmask import FlashMask, column_runs, column_sources, from_column_runs, from_runs
+from .flashmask import FlashMask, column_runs, from_column_runs, from_runs
 from .intervals import FEW_RUNS, each_run
-from .ragged import ColumnRuns, check_run_count, collect, offsets_of
+from .ragged import ColumnRuns, check_run_count, collect, column_sources, offsets_of
 
 
 @untraced
@@ -44,7 +44,7 @@ def join(masks: Iterable[FlashMask]) -> FlashMask:
     slots = max(part.max_runs for part in parts)
     if slots > FEW_RUNS:
         first_rows = offsets_of(np.array([part.num_queries for part in parts]))
-        sources = [column_sources(part, batch, heads) for part in parts]
+        sources = [column_sources(part.shape, batch, heads) for part in parts]
         return _concatenate_many(parts, sources, first_rows[:-1], int(first_rows[-1]), axis=2, causal=causal)
 
     shifted_bounds = []
@@ -82,7 +82,7 @@ def stack(masks: Iterable[FlashMask]) -> FlashMask:
     causal = all(part._prefers_causal for part in parts)
     slots = max(part.max_runs for part in parts)
     if slots > FEW_RUNS:
-        sources = [column_sources(part, part.shape[0], heads) for part in parts]
+        sources = [column_sources(part.shape, part.shape[0], heads) for part in parts]
         first_rows = np.zeros(len(parts), np.int64)
         return _concatenate_many(parts, sources, first_rows, parts[0].num_queries, axis=0, causal=causal)
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._core.checks import MAX_DENSE_CELLS, MAX_TOKENS, host_array
-from .ragged import ColumnRuns
+from .ragged import ColumnRuns, MaskShape
 
 
 def check_dense_size(shape: Sequence[int]) -> None:
@@ -40,7 +40,7 @@ def checked_dense(visible: ArrayLike) -> NDArray[np.bool_]:
     return array
 
 
-def dense_of_runs(runs: ColumnRuns, shape: tuple[int, int, int, int]) -> NDArray[np.bool_]:
+def dense_of_runs(runs: ColumnRuns, shape: MaskShape) -> NDArray[np.bool_]:
     """Return a mask's runs as booleans of its shape, ``[batch, heads, queries, keys]``."""
     check_dense_size(shape)
     batch, heads, queries, keys = shape

@@ -1,6 +1,6 @@
 """`FlashMask`: who may see whom, as an immutable value on the host."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -10,20 +10,18 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._core.arrays import Ints
 from .._core.cache import LruCache
-from .._core.checks import MAX_TOKENS, check_bool, check_int, integer_list
+from .._core.checks import MAX_TOKENS, check_bool, check_int
 from .._core.untraced import untraced, untraced_value_class
-from . import algebra, dense, encoding, ragged, ranges, scanning, windows
+from . import algebra, dense, encoding, ragged, ranges, scanning, slicing, windows
 from .immutable import Immutable
 from .intervals import FEW_RUNS, Run, each_run, normal_form
-from .ragged import ColumnRuns, RunList
+from .ragged import ColumnRuns, MaskShape
 from .scanning import VisibleFunction
+from .slicing import Choice
 from .windows import Window, window_sides
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-Choice = slice | ArrayLike | None
-"""Some entries of an axis: a Python slice, a list of positions, or None for all."""
 
 WINDOWS_KEPT = 16
 """A mask keeps this many of its windowed masks, as a model asks for the same few in every layer."""
@@ -111,7 +109,7 @@ class FlashMask(Immutable):
             shape=shape, max_runs=slots, _many_runs=None, _bounds=(starts, ends), _prefers_causal=prefers_causal
         )
 
-    def _set_column_runs(self, runs: ColumnRuns, shape: tuple[int, int, int, int], prefers_causal: bool) -> None:
+    def _set_column_runs(self, runs: ColumnRuns, shape: MaskShape, prefers_causal: bool) -> None:
         """Give a new mask its contents from any runs. Equal masks end up in the same one of the two forms."""
         batch, heads, queries, keys = shape
         max_runs = int(runs.counts().max(initial=1))
@@ -447,46 +445,11 @@ class FlashMask(Immutable):
             [[1 0 0]
              [1 1 0]]
         """
-        chosen = {}
-        for axis, name, choice in (
-            (3, "columns", columns),
-            (0, "batch", batch),
-            (1, "heads", heads),
-            (2, "rows", rows),
-        ):
-            if choice is not None:
-                chosen[axis] = _chosen_positions(name, choice, self.shape[axis])
-                if axis < 2 and not chosen[axis].size:
-                    raise ValueError(f"{name} must choose at least one of the mask's {self.shape[axis]}, got none")
-        chosen_rows = chosen.pop(2, None)
-        if chosen_rows is not None:
-            _check_rows_ascend(chosen_rows)
+        kept = slicing.checked_choices(self.shape, batch=batch, heads=heads, rows=rows, columns=columns)
+        shape = kept.shape_from(self.shape)
         if self._many_runs is not None:
-            return self._slice_many(self._many_runs, chosen_rows, chosen)
-
-        starts, ends = self._bounds
-        for axis, positions in chosen.items():
-            starts = starts.take(positions, axis)
-            ends = ends.take(positions, axis)
-        if chosen_rows is None:
-            return from_runs(each_run(starts, ends), self.num_queries, causal=self._prefers_causal)
-        # A bound's new row is the number of chosen rows above it.
-        runs = each_run(chosen_rows.searchsorted(starts), chosen_rows.searchsorted(ends))
-        return from_runs(runs, len(chosen_rows), causal=self._prefers_causal)
-
-    def _slice_many(self, runs: ColumnRuns, rows: Ints | None, chosen: dict[int, Ints]) -> "FlashMask":
-        """Do `slice` on many runs. ``chosen`` gives the positions to keep on some of the axes 0, 1 and 3."""
-        batch, heads, keys = (chosen[axis] if axis in chosen else np.arange(self.shape[axis]) for axis in (0, 1, 3))
-        sources = ((batch[:, None] * self.shape[1] + heads)[:, :, None] * self.num_keys + keys).ravel()
-        parts = runs.parts(sources)
-        if rows is None:
-            ragged.check_run_count(int((runs.offsets[sources + 1] - runs.offsets[sources]).sum()))
-        else:
-            parts = (
-                part._replace(start=rows.searchsorted(part.start), end=rows.searchsorted(part.end)) for part in parts
-            )
-        shape = (len(batch), len(heads), self.num_queries if rows is None else len(rows), len(keys))
-        return from_column_runs(ragged.collect(parts, len(sources)), shape, self._prefers_causal)
+            return from_column_runs(slicing.slice_many(self._many_runs, self.shape, kept), shape, self._prefers_causal)
+        return from_runs(slicing.slice_few(self.starts, self.ends, kept), shape[2], causal=self._prefers_causal)
 
     def plot(
         self, path: str | PathLike[str] | None = None, *, batch: int = 0, head: int = 0, ax: "Axes | None" = None
@@ -520,25 +483,23 @@ class FlashMask(Immutable):
         """Return the mask of the pairs that both show. Batch sizes must be equal or 1, and so must head counts."""
         if not isinstance(other, FlashMask):
             return NotImplemented
-        return _combine(self, other, algebra.intersection, causal=self._prefers_causal or other._prefers_causal)
+        return self._combine(other, algebra.intersection, causal=self._prefers_causal or other._prefers_causal)
 
     @untraced
     def __or__(self, other: "FlashMask") -> "FlashMask":
         """Return the mask of the pairs that either shows. Batch sizes must be equal or 1, and so must head counts."""
         if not isinstance(other, FlashMask):
             return NotImplemented
-        return _combine(self, other, algebra.union, causal=self._prefers_causal and other._prefers_causal)
+        return self._combine(other, algebra.union, causal=self._prefers_causal and other._prefers_causal)
 
     @untraced
     def __invert__(self) -> "FlashMask":
         """Return the mask of the pairs that this one hides."""
-        runs = column_runs(self)
-        counts = runs.counts()
-        parts = (
-            algebra.complement(runs.between(first, end), np.arange(first, end), self.num_queries)
-            for first, end in ragged.column_groups(counts)
-        )
-        return from_column_runs(ragged.collect(parts, len(counts)), self.shape, causal=False)
+        return from_column_runs(algebra.invert(column_runs(self), self.num_queries), self.shape, causal=False)
+
+    def _combine(self, other: "FlashMask", operation: algebra.Operation, causal: bool) -> "FlashMask":
+        runs, shape = algebra.combine(operation, column_runs(self), self.shape, column_runs(other), other.shape)
+        return from_column_runs(runs, shape, causal)
 
     @property
     def _stored_arrays(self) -> tuple[Ints, ...]:
@@ -598,7 +559,7 @@ def from_runs(runs: Iterable[Run], num_queries: int, causal: bool) -> FlashMask:
     return mask
 
 
-def from_column_runs(runs: ColumnRuns, shape: tuple[int, int, int, int], causal: bool) -> FlashMask:
+def from_column_runs(runs: ColumnRuns, shape: MaskShape, causal: bool) -> FlashMask:
     """Make a mask of shape ``(batch, heads, queries, keys)`` from any runs. ``causal`` is as in `from_runs`."""
     mask = FlashMask.__new__(FlashMask)
     mask._set_column_runs(runs, shape, causal)
@@ -608,12 +569,6 @@ def from_column_runs(runs: ColumnRuns, shape: tuple[int, int, int, int], causal:
 def column_runs(mask: FlashMask) -> ColumnRuns:
     """Return any mask's runs, end to end. A mask of many runs has them ready, and any other lists them afresh."""
     return mask._many_runs or ragged.list_runs(mask.starts, mask.ends)
-
-
-def column_sources(mask: FlashMask, batch: int, heads: int) -> Ints:
-    """Return ``[batch, heads, keys]``: which column of `column_runs` serves each, if the mask is broadcast to those."""
-    own_shape = (*mask.shape[:2], mask.num_keys)
-    return np.broadcast_to(np.arange(np.prod(own_shape)).reshape(own_shape), (batch, heads, mask.num_keys))
 
 
 def stored_bytes(mask: FlashMask) -> int:
@@ -633,33 +588,6 @@ def hides_later_keys(mask: FlashMask) -> bool:
     return mask.derived("hides later keys", find)
 
 
-def _combine(
-    first: FlashMask, second: FlashMask, operation: Callable[[RunList, RunList], RunList], causal: bool
-) -> FlashMask:
-    """Return the mask that an operation of `algebra` makes of two masks, whose batch rows and heads broadcast."""
-    sizes = list(zip(first.shape[:2], second.shape[:2], strict=True))
-    if first.shape[2:] != second.shape[2:] or any(min(pair) not in (1, max(pair)) for pair in sizes):
-        raise ValueError(
-            "masks that & or | combine must have the same queries and keys, and batch sizes and head counts that are "
-            f"equal or 1, got the shapes {list(first.shape)} and {list(second.shape)}"
-        )
-    batch, heads = map(max, sizes)
-    first_runs = column_runs(first)
-    second_runs = column_runs(second)
-    first_sources = column_sources(first, batch, heads).ravel()
-    second_sources = column_sources(second, batch, heads).ravel()
-    counts = first_runs.counts()[first_sources] + second_runs.counts()[second_sources]
-
-    def parts() -> Iterator[RunList]:
-        for start, end in ragged.column_groups(counts):
-            yield operation(
-                first_runs.pick(first_sources[start:end], start), second_runs.pick(second_sources[start:end], start)
-            )
-
-    shape = (batch, heads, first.num_queries, first.num_keys)
-    return from_column_runs(ragged.collect(parts(), len(counts)), shape, causal)
-
-
 def _freeze(*arrays: Ints) -> None:
     for array in arrays:
         array.flags.writeable = False
@@ -669,20 +597,3 @@ def _checked_sides(num_queries: int, num_keys: int | None) -> tuple[int, int]:
     """Return ``(queries, keys)`` for a mask that is square by default."""
     queries = check_int("num_queries", num_queries, maximum=MAX_TOKENS)
     return queries, queries if num_keys is None else check_int("num_keys", num_keys, maximum=MAX_TOKENS)
-
-
-def _chosen_positions(name: str, choice: slice | ArrayLike, size: int) -> Ints:
-    """Return the positions that a slice or a list chooses on an axis of ``size`` entries."""
-    if not isinstance(choice, slice):
-        return integer_list(name, choice, maximum=size - 1, longest=MAX_TOKENS)
-    try:
-        return np.arange(*choice.indices(size))
-    except (TypeError, ValueError):
-        raise ValueError(f"{name} must be a slice of integers with a step other than 0, got {choice}") from None
-
-
-def _check_rows_ascend(rows: Ints) -> None:
-    out_of_order = np.flatnonzero(np.diff(rows) <= 0)
-    if out_of_order.size:
-        i = out_of_order[0]
-        raise ValueError(f"rows must ascend without repeats, got {rows[i + 1]} after {rows[i]}")

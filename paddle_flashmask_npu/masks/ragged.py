@@ -14,6 +14,9 @@ import numpy as np
 
 from .._core.arrays import Ints, concat_ranges
 
+MaskShape = tuple[int, int, int, int]
+"""``(batch, heads, queries, keys)``"""
+
 MAX_TOTAL_RUNS = 2**28
 """The most runs that a mask may be given, over all its columns. They take 2 GiB."""
 
@@ -85,6 +88,13 @@ class ColumnRuns(NamedTuple):
         first_start[seen] = self.starts[self.offsets[seen]]
         last_end[seen] = self.ends[self.offsets[seen + 1] - 1]
         return first_start, last_end
+
+
+def column_sources(shape: MaskShape, batch: int, heads: int) -> Ints:
+    """Return ``[batch, heads, keys]``: the column that serves each, if a mask of this shape is broadcast to those."""
+    own_batch, own_heads, _, keys = shape
+    columns = np.arange(own_batch * own_heads * keys).reshape(own_batch, own_heads, keys)
+    return np.broadcast_to(columns, (batch, heads, keys))
 
 
 def column_groups(counts: Ints) -> Iterator[tuple[int, int]]:

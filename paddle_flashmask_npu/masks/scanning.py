@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._core.arrays import Ints, ceil_div
 from . import ragged
-from .ragged import ColumnRuns, RunList
+from .ragged import ColumnRuns, MaskShape, RunList
 
 VisibleFunction = Callable[[Ints, Ints, Ints, Ints], ArrayLike]
 """``visible(b, h, i, j)``, as `FlashMask.from_function` takes it."""
@@ -25,7 +25,7 @@ _STRIP_PAIRS = 2**24
 """The most pairs that are held at once. One column never has more."""
 
 
-def scan(read: PairReader, shape: tuple[int, int, int, int]) -> ColumnRuns:
+def scan(read: PairReader, shape: MaskShape) -> ColumnRuns:
     """Return the runs of a mask of shape ``[batch, heads, queries, keys]``, whose pairs ``read`` gives."""
     batch, heads, queries, keys = shape
     num_columns = batch * heads * keys
@@ -46,7 +46,7 @@ def scan(read: PairReader, shape: tuple[int, int, int, int]) -> ColumnRuns:
     return ragged.collect(strips(), num_columns)
 
 
-def _strip_runs(read: PairReader, shape: tuple[int, int, int, int], plane: int, columns: slice) -> RunList:
+def _strip_runs(read: PairReader, shape: MaskShape, plane: int, columns: slice) -> RunList:
     """Return the runs in some columns of one plane, which is a batch row times the heads, plus a head.
 
     An edge is a row that differs from the one above it. With a hidden row added at each end, the column ``1 0 0 1 1``
@@ -70,7 +70,8 @@ def _strip_runs(read: PairReader, shape: tuple[int, int, int, int], plane: int, 
 
 def dense_reader(visible: NDArray[np.bool_]) -> PairReader:
     """Return the reader of a ``[batch, heads, queries, keys]`` array."""
-    return lambda batch_row, head, rows, columns: visible[batch_row, head, rows, columns].T
+    # A compact copy is several times faster to transpose than rows that lie far apart.
+    return lambda batch_row, head, rows, columns: visible[batch_row, head, rows, columns].copy().T
 
 
 def function_reader(visible: VisibleFunction) -> PairReader:

@@ -10,7 +10,7 @@ from .._core.arrays import Ints
 from .._core.checks import MAX_TOKENS, check_int, integer_array
 from . import ragged
 from .intervals import Run, diagonal_rows
-from .ragged import ColumnRuns, RunList
+from .ragged import ColumnRuns, MaskShape, RunList
 
 Window = int | tuple[int | None, int | None]
 
@@ -53,7 +53,7 @@ def cut_many_to_column_window(runs: ColumnRuns, sides: tuple[int, int], num_quer
     return ragged.collect(map(cut, runs.parts()), len(runs.offsets) - 1)
 
 
-def checked_position_ids(positions: ArrayLike, mask_shape: tuple[int, int, int, int]) -> Ints:
+def checked_position_ids(positions: ArrayLike, mask_shape: MaskShape) -> Ints:
     """Check the position ids of a mask's keys, and return them as int32 ``[batch or 1, keys]``."""
     batch, _, queries, keys = mask_shape
     array = integer_array("positions", positions)
@@ -76,7 +76,7 @@ def checked_position_ids(positions: ArrayLike, mask_shape: tuple[int, int, int, 
 
 
 def cut_to_position_window(
-    runs: ColumnRuns, shape: tuple[int, int, int, int], sides: tuple[int, int], position_ids: Ints
+    runs: ColumnRuns, shape: MaskShape, sides: tuple[int, int], position_ids: Ints
 ) -> ColumnRuns:
     """Keep row ``i`` of column ``j`` only if ``position[i] - left <= position[j] <= position[i] + right``.
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from paddle_flashmask_npu import masks
+from paddle_flashmask_npu import explain, masks
 from paddle_flashmask_npu.masks import gallery, ragged
 from paddle_flashmask_npu.masks.positions import Positions
 from paddle_flashmask_npu.masks.tile_bits import WHOLE_TILE, unpack
@@ -104,5 +104,8 @@ def test_the_list_of_tiles_holds_every_visible_pair_and_no_idle_tile(seed, by_ke
 
 
 def test_a_regular_mask_stores_few_patterns():
-    tiles = list_tiles(gallery.example("dilated_window", [2048]), 32, 32)
+    mask = gallery.example("dilated_window", [2048])
+    tiles = list_tiles(mask, 32, 32)
     assert (len(tiles.tile), len(tiles.bits)) == (5 * 64 - 6, 3)
+    cost = explain(mask, "portable")  # In tiles of 256 by 256, three in each strip but the first and the last.
+    assert (cost.calls, cost.computed_pairs, cost.mask_bytes) == (22, 22 * 256**2, 3 * 256**2 // 8 + 22 * 4)

@@ -59,12 +59,9 @@ class TileSchedule(NamedTuple):
     ``spans[a:b]`` are the strip's wholly visible tiles, and ``spans[b:c]`` are those that need masking.
     """
     spans: Ints
-    """int32 ``[n, 3]``: a half-open range of tiles, so that the kernels' inner loops read memory in order, and a shift.
-
-    The pattern of the span's tile ``t`` is ``patterns[shift + t]``.
-    """
+    """int32 ``[n, 2]``: half-open ranges of tiles. The kernels' inner loops then read memory in order."""
     patterns: Ints
-    """int32 ``[live tiles]``: an index into ``bits`` for each masked tile. It is empty for a mask of few runs."""
+    """int32, and empty for a mask of few runs. Tile ``t`` of span ``s`` has ``bits[patterns[patterns[s] + t]]``."""
     bits: Ints
     """int32 ``[patterns, block_m / 32, block_n]``: those of `masks.tile_list`, with each word's columns together."""
     splits_blocks: bool
@@ -168,9 +165,7 @@ def _share_out(
     line_strips = grid.planes * strips_per_plane
     list_of_span = live.starts // list_length
     first_span = list_of_span.searchsorted(np.arange(2 * line_strips + 1))
-    first_tile = live.starts % list_length
-    shift = span_tiles.cumsum() - span_tiles - first_tile if live.patterns.size else np.zeros_like(first_tile)
-    spans = np.stack([first_tile, first_tile + span_tiles, shift], axis=-1)
+    spans = np.stack([live.starts, live.ends], axis=-1) % list_length
 
     # From here on, each array is [programs, tasks of a program]. A plane's spare last strip gets no program.
     task_shape = (batch, heads // tasks_per_program, strips_per_plane - 1, tasks_per_program)
@@ -231,5 +226,10 @@ def _live_spans_with_bits(pattern: Pattern, grid: TileGrid) -> _LiveSpans:
     row, column = (grid.queries // grid.block_m, 0) if grid.by_keys else (0, grid.keys // grid.block_n)
     ragged_bits = whole_bits(mask, grid.block_m, grid.block_n, np.array([row]), np.array([column]))
     bits = np.concatenate([tiles.bits, ragged_bits]).swapaxes(1, 2)
-    patterns = np.where(is_whole, len(tiles.bits), tiles.pattern)[order]
+    pattern_of_tile = np.where(is_whole, len(tiles.bits), tiles.pattern)[order]
+
+    # The array starts with one entry for each span, which says where that span's tile 0 would be in the rest.
+    span_tiles = ends - starts
+    first_entry = len(starts) + span_tiles.cumsum() - span_tiles
+    patterns = np.concatenate([first_entry - starts % grid.line_shape[3], pattern_of_tile])
     return _LiveSpans(starts=starts, ends=ends, patterns=patterns.astype(np.int32), bits=bits.view(np.int32))

@@ -20,7 +20,7 @@ def plain(mask):
 
 def visits(schedule, task):
     """The wholly visible tiles of a task, and its masked ones."""
-    return [[tile for span in schedule.spans[a:b] for tile in range(*span[:2])] for a, b in (task[4:6], task[5:7])]
+    return [[tile for span in schedule.spans[a:b] for tile in range(*span)] for a, b in (task[4:6], task[5:7])]
 
 
 def work(schedule):
@@ -84,7 +84,7 @@ def test_one_long_documents_table_is_built_in_linear_memory(by_keys):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert np.diff(schedule.spans[:, :2]).sum() == strips * (strips + 1) // 2
+    assert np.diff(schedule.spans).sum() == strips * (strips + 1) // 2
     assert peak <= 128 * 2**18  # Less than a byte a tile.
 
 

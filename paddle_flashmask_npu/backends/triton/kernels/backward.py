@@ -51,7 +51,7 @@ def query_gradient(
     # The loop is compiled twice: for whole tiles, with no masking and no bounds checks, and for the others.
     for masked in tl.static_range(2):
         for span in range(tl.load(span_bounds + masked), tl.load(span_bounds + masked + 1)):
-            for tile in range(tl.load(spans + 3 * span), tl.load(spans + 3 * span + 1)):
+            for tile in range(tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)):
                 first_column = tile * BLOCK_N
                 columns = first_column + tl.arange(0, BLOCK_N)
                 k = load_tile(key, first_column, stride_kt, keys, BLOCK_N, DIM, BLOCK_D, RAGGED=masked)
@@ -72,7 +72,7 @@ def query_gradient(
                 d_scores = capped_probs * (d_probs - delta[:, None])
                 if masked:
                     visible = visible_pairs(
-                        plane, rows, columns, span, tile, spans, patterns, bits,
+                        plane, rows, columns, span, tile, patterns, bits,
                         runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids,
                         BLOCK_M, BLOCK_N, RUNS, BLOCK_MASK, KEYS_FIRST=False,
                     )  # fmt: skip
@@ -125,7 +125,7 @@ def key_gradients(
             head_slope = slopes + batch * stride_slopes + head
             head_origins = origins + (batch * heads + head) * origin_rows
             for span in range(tl.load(span_bounds + masked), tl.load(span_bounds + masked + 1)):
-                for tile in range(tl.load(spans + 3 * span), tl.load(spans + 3 * span + 1)):
+                for tile in range(tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)):
                     first_row = tile * BLOCK_M
                     rows = first_row + tl.arange(0, BLOCK_M)
                     q = load_tile(head_query, first_row, stride_qt, queries, BLOCK_M, DIM, BLOCK_D, RAGGED=masked)
@@ -141,7 +141,7 @@ def key_gradients(
                     probs = tl.exp2(logits - row_lse[None, :])
                     if masked:
                         visible = visible_pairs(
-                            plane, rows, columns, span, tile, spans, patterns, bits,
+                            plane, rows, columns, span, tile, patterns, bits,
                             runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids,
                             BLOCK_M, BLOCK_N, RUNS, BLOCK_MASK, KEYS_FIRST=True,
                         )  # fmt: skip

@@ -37,7 +37,7 @@ def attend(
     # The loop is compiled twice: for whole tiles, with no masking and no bounds checks, and for the others.
     for masked in tl.static_range(2):
         for span in range(tl.load(span_bounds + masked), tl.load(span_bounds + masked + 1)):
-            for tile in range(tl.load(spans + 3 * span), tl.load(spans + 3 * span + 1)):
+            for tile in range(tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)):
                 first_column = tile * BLOCK_N
                 columns = first_column + tl.arange(0, BLOCK_N)
                 k = load_tile(key, first_column, stride_kt, keys, BLOCK_N, DIM, BLOCK_D, RAGGED=masked)
@@ -48,7 +48,7 @@ def attend(
                 )  # fmt: skip
                 if masked:
                     visible = visible_pairs(
-                        plane, rows, columns, span, tile, spans, patterns, bits,
+                        plane, rows, columns, span, tile, patterns, bits,
                         runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids,
                         BLOCK_M, BLOCK_N, RUNS, BLOCK_MASK, KEYS_FIRST=False,
                     )  # fmt: skip

@@ -128,7 +128,7 @@ def _in_pattern(pattern, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, KEYS_FIRS
 
 @triton.jit
 def visible_pairs(
-    plane, rows, columns, span, tile, spans, patterns, bits,
+    plane, rows, columns, span, tile, patterns, bits,
     runs, padded_keys, block_mask, row_blocks, column_blocks, row_ids, column_ids,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, RUNS: tl.constexpr, BLOCK_MASK: tl.constexpr,
     KEYS_FIRST: tl.constexpr,
@@ -138,7 +138,7 @@ def visible_pairs(
     Pairs past the end of the axis that the program walks along are hidden.
     """
     if RUNS == 0:
-        pattern = tl.load(patterns + tl.load(spans + 3 * span + 2) + tile).to(tl.int64)
+        pattern = tl.load(patterns + tl.load(patterns + span) + tile).to(tl.int64)
         visible = _in_pattern(bits + pattern * (BLOCK_M // 32 * BLOCK_N), BLOCK_M, BLOCK_N, KEYS_FIRST)
     else:
         bounds = runs + plane * (2 * RUNS) * padded_keys
