@@ -1,6 +1,8 @@
 """Builds the CPU kernel, once for each instruction set, and the bridge to Paddle's operators. See also setup.cfg."""
 
+import os
 import platform
+from configparser import ConfigParser
 from glob import glob
 
 from setuptools import Extension, setup
@@ -31,6 +33,7 @@ INSTRUCTION_SETS = {
     "aarch64": {"neon": []},
     "arm64": {"neon": []},
 }
+ASCEND_REQUIREMENTS = ["numpy>=1.26,<2", "paddlepaddle>=3.0.0.dev0,<4"]
 
 
 def kernel(name: str, flags: list[str]) -> Extension:
@@ -59,6 +62,19 @@ def bridge() -> Extension:
     )
 
 
+def requirements() -> list[str]:
+    """Return the requirements in setup.cfg. On a machine with CANN, they keep pip from breaking what it needs."""
+    settings = ConfigParser()
+    settings.read("setup.cfg", encoding="utf-8")
+    listed = settings["options"]["install_requires"].strip().splitlines()
+    if "ASCEND_HOME_PATH" not in os.environ and not os.path.isdir("/usr/local/Ascend"):
+        return listed
+    # The plugin works only with the Paddle that it was built for, which may be a nightly that counts as older than 3.0.
+    # And CANN's operator compiler fails with NumPy 2.
+    return [*(line for line in listed if not line.startswith(("numpy", "paddlepaddle"))), *ASCEND_REQUIREMENTS]
+
+
 if __name__ == "__main__":
     builds = INSTRUCTION_SETS.get(platform.machine(), {"plain": []})
-    setup(ext_modules=[kernel(name, flags) for name, flags in builds.items()] + [bridge()])
+    extensions = [kernel(name, flags) for name, flags in builds.items()] + [bridge()]
+    setup(ext_modules=extensions, install_requires=requirements())

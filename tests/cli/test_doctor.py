@@ -9,7 +9,7 @@ from paddle_flashmask_npu import backends
 from paddle_flashmask_npu.backends import cpu, selfcheck
 from paddle_flashmask_npu.backends.selfcheck import Check
 from paddle_flashmask_npu.masks.gallery import FAMILIES
-from tests.doubles import fake_ascend
+from tests.parallel.launch import run_ranks
 
 
 @pytest.fixture(autouse=True)
@@ -83,12 +83,16 @@ def test_a_paddle_that_does_not_load(flashmask, monkeypatch):
 
 
 ON_THE_DOUBLE = """
+import os, sys
+os.environ["FLAGS_selected_npus"] = os.environ["PADDLE_TRAINER_ID"]
+
 from paddle_flashmask_npu.backends import selfcheck
 from paddle_flashmask_npu.cli import main
 from paddle_flashmask_npu.cli.doctor import diagnostics
 from tests.doubles import fake_ascend
 
 run_all = selfcheck.run_all
+check_across_ranks = diagnostics.check_across_ranks
 
 def first_checks(backend, place):
     remaining = run_all(backend, place)
@@ -96,15 +100,34 @@ def first_checks(backend, place):
     with fake_ascend.wrong_results("*", output="dk"):
         yield next(remaining)
 
+def wrong_on_one_rank(algorithm):
+    if (algorithm, os.environ["PADDLE_TRAINER_ID"]) != ("allgather", "1"):
+        return check_across_ranks(algorithm)
+    with fake_ascend.wrong_results("*", output="dq"):
+        return check_across_ranks(algorithm)
+
 selfcheck.run_all = first_checks
+diagnostics.check_across_ranks = wrong_on_one_rank
 diagnostics.FAMILIES = ["causal_document"]
-raise SystemExit(main(["doctor", "--tokens", "64"]))
+raise SystemExit(main(["doctor", "--tokens", "64", "--report", sys.argv[1]]))
 """
 
 
 @pytest.mark.slow
-def test_on_the_ascend_double():
-    done = fake_ascend.run_python("-c", ON_THE_DOUBLE)
-    assert done.returncode == 1, done.stderr
-    assert re.search("ascend +ok on npu:0", done.stdout) and re.search("families on ascend.*\n.*GFLOP/s", done.stdout)
-    assert re.search(r"operator calls.*\n.* ok\n.*FAILED.*key", done.stdout)
+def test_on_two_ranks_of_the_ascend_double(tmp_path):
+    options = {"prefix": [sys.executable, "tools/fake-ascend"], "env": {"PADDLE_DISTRI_BACKEND": "xccl"}}
+    outcomes = run_ranks(2, ["-c", ON_THE_DOUBLE, tmp_path / "report.txt"], timeout=300, **options)
+    for rank, name in enumerate(["report.txt", "report.1.txt"]):
+        assert outcomes[rank].returncode == 1, outcomes[rank].output
+        expected = [
+            "import paddle +ok",
+            "chip +Ascend910B",
+            f"rank {rank} of 2 on npu:{rank}, over HCCL",
+            *(f"{algorithm} +ok" for algorithm in ("adaptive", "ring", "ulysses")),
+            "allgather +FAILED.*gradient of query" if rank else "allgather +ok",
+            f"ascend +ok on npu:{rank}",
+            "operator calls.*\n.* ok\n.*FAILED.*key",
+            "families on ascend.*\n.*GFLOP/s",
+        ]
+        report = (tmp_path / name).read_text()
+        assert [pattern for pattern in expected if not re.search(pattern, report)] == [], outcomes[rank].output

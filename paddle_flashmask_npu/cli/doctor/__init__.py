@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ... import __version__
+from . import ascend
 
 _PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "paddle-custom-npu", "numpy", "einops", "triton", "matplotlib")
 _TRAINERS = ("paddlenlp", "paddleformers")
@@ -16,6 +17,9 @@ _SETTINGS = ("FLASHMASK_CPU_ISA", "FLASHMASK_NUM_THREADS", "OMP_NUM_THREADS", "A
 
 def run(report: Path | None, tokens: int | None) -> int:
     """Print the report, and copy it to the file ``report`` if one is given. Return 0, or 1 if a check failed."""
+    rank = os.environ.get("PADDLE_TRAINER_ID", "0")
+    if report and rank != "0":
+        report = report.with_name(f"{report.stem}.{rank}{report.suffix}")
     with report.open("w", encoding="utf-8") if report else nullcontext() as file:
 
         def say(line: str) -> None:
@@ -27,7 +31,8 @@ def run(report: Path | None, tokens: int | None) -> int:
         # Paddle sets some environment variables when it loads, so these come first.
         _report_versions(say)
         _report_settings(say)
-        healthy = _run_diagnostics(say, tokens)
+        installation = ascend.check_installation(say)
+        healthy = installation.paddle_loads and _run_diagnostics(say, tokens) and installation.healthy
         say("\nEvery check that could run passed." if healthy else "\nSome checks FAILED.")
     if report:
         print(f"Wrote {report}")

@@ -14,12 +14,13 @@ from ...attention import flashmask_attention
 from ...backends import selfcheck
 from ...masks.gallery import FAMILIES, example
 from ..timing import forward_and_backward, median_seconds
-from .reference import check_against_float64
+from .reference import check_across_ranks, check_against_float64
 
 # The timed masks hold documents of these uneven relative lengths.
 _DOCUMENT_SHARES = np.array([1311, 97, 2460, 533, 1790, 41, 868, 1092]) / 8192
 # A visible pair takes two matrix products forward and five backward, each of two operations for each dim.
 _FLOPS_PER_PAIR_AND_DIM = 14
+_ALGORITHMS = ("adaptive", "ring", "allgather", "ulysses")
 
 
 class _TimedSizes(NamedTuple):
@@ -46,6 +47,9 @@ class Diagnostics:
     def run(self, tokens: int | None) -> bool:
         """Write the report, timing masks of ``tokens`` or of a default length. Return whether no check failed."""
         self._describe_machine()
+        # This comes before the long checks, so that no rank waits for another until its transport gives up.
+        if paddle.distributed.get_world_size() > 1:
+            self._check_ranks()
 
         self._say("\nBackends (a small call in each dtype, forward and backward, against float64)")
         runnable = []
@@ -76,6 +80,13 @@ class Diagnostics:
             if module is not None and _device_kind(backend) in self._device_counts:
                 for label, describe in module.details().items():
                     self._try_row(label, describe)
+
+    def _check_ranks(self) -> None:
+        """Join the other ranks that the launcher started, and try each context-parallel algorithm with them."""
+        self._say("\nRanks (context-parallel attention, forward and backward, against float64)")
+        if self._try_row("group", _join_ranks):
+            for algorithm in _ALGORITHMS:
+                self._try_row(algorithm, partial(check_across_ranks, algorithm))
 
     def _why_unavailable(self, backend: str) -> str | None:
         """Return why a backend can't run on this machine, or None if it can."""
@@ -126,6 +137,16 @@ class Diagnostics:
 
     def _say_row(self, label: str, text: str) -> None:
         self._say(f"  {label:23} {text}")
+
+
+def _join_ranks() -> str:
+    """Start the process group of all ranks, and describe it."""
+    paddle.distributed.init_parallel_env()
+    rank = paddle.distributed.get_rank()
+    transport = paddle.distributed.get_backend()
+    if paddle.get_device().startswith("npu") and transport.startswith("XCCL"):
+        transport = "HCCL"  # XCCL is Paddle's word for any plugin's library.
+    return f"rank {rank} of {paddle.distributed.get_world_size()} on {paddle.get_device()}, over {transport}"
 
 
 def _count_devices() -> Counter[str]:

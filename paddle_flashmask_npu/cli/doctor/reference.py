@@ -3,11 +3,13 @@
 from functools import partial
 
 import numpy as np
+import paddle
 
 from ..._core.tensors import FLOAT_DTYPES
 from ...attention import flashmask_attention
 from ...backends.selfcheck import difference, random_tensors, to_host
 from ...masks import causal_document
+from ...parallel import ContextParallel
 from ..timing import forward_and_backward
 
 _DOCUMENT_LENGTHS = (37, 1, 92)
@@ -28,6 +30,28 @@ def check_against_float64(backend: str, device: str) -> str:
             if problem := difference(name, to_host(ours), reference, dtype):
                 raise ArithmeticError(f"in {dtype_name}, {problem}")
     return f"ok on {device}"
+
+
+def check_across_ranks(algorithm: str) -> str:
+    """Run a small call that all ranks share, in each dtype. Return "ok", or raise if this rank's rows are wrong."""
+    context = ContextParallel(algorithm=algorithm)
+    mask = causal_document(_DOCUMENT_LENGTHS)
+    plan = context.plan(mask)
+    own_rows = plan.positions(context.rank)
+    shape = (1, mask.num_keys, _HEADS * context.world_size, _HEAD_DIM)
+    # A wrong result is raised only at the end, because the other ranks may see none, and go on to the next call.
+    problems = []
+    for dtype, dtype_name in FLOAT_DTYPES.items():
+        arrays = [to_host(tensor) for tensor in random_tensors([shape] * 4, dtype, paddle.get_device())]
+        shards = [paddle.to_tensor(array[:, own_rows]).astype(dtype) for array in arrays]
+        actual = forward_and_backward(partial(context.attention, plan=plan), shards)
+        expected = _dense_attention(mask.to_dense(), [array.astype(np.float64) for array in arrays])
+        for name, ours, reference in zip(_RESULT_NAMES, actual, expected, strict=True):
+            if problem := difference(name, to_host(ours), reference[:, own_rows], dtype):
+                problems.append(f"in {dtype_name}, {problem}")
+    if problems:
+        raise ArithmeticError(problems[0])
+    return "ok"
 
 
 def _dense_attention(visible: np.ndarray, arrays: list[np.ndarray]) -> list[np.ndarray]:
