@@ -90,6 +90,9 @@ def _build_operators(folder: Path, base: Path, release: str) -> None:
 
 def _build_plugin(folder: Path, base: Path, paddle: Path) -> None:
     options = [f"-isystem{paddle}/include", f"-L{paddle}/libs", "-lphi_core", "-ldl"]
+    (folder / "linked").mkdir()
+    _compile(folder / "linked" / "libbfloat16_kernels.so", "plugin", ["bfloat16"], *options, "-lcommon")
+    options += [f"-L{folder}/linked", "-lbfloat16_kernels", "-Wl,-rpath,$ORIGIN/linked"]
     options += [f"-L{base}", "-lnnopbase", "-lascendcl"]
     _compile(folder / "libpaddle-custom-npu.so", "plugin", ["device", "collectives", "kernels"], *options)
     (folder / "preload").mkdir()  # Paddle takes every library in the folder itself for a plugin

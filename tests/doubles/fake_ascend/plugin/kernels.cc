@@ -162,7 +162,7 @@ void embedding_grad(const phi::Context& context, const phi::DenseTensor& ids, co
 
 }  // namespace
 
-PD_BUILD_PHI_KERNEL(embedding_grad, npu, ALL_LAYOUT, embedding_grad, float) {}
+PD_BUILD_PHI_KERNEL(embedding_grad, npu, ALL_LAYOUT, embedding_grad, float, phi::dtype::bfloat16) {}
 PD_BUILD_PHI_KERNEL(gather, npu, ALL_LAYOUT, gather, phi::dtype::float16) {}
 PD_BUILD_PHI_KERNEL(unsqueeze, npu, ALL_LAYOUT, unsqueeze, phi::dtype::float16) {}
 PD_BUILD_PHI_KERNEL(multiply_grad, npu, ALL_LAYOUT, multiply_grad, float, double, phi::dtype::bfloat16) {}
