@@ -16,14 +16,22 @@ _PACKAGE = "paddle_flashmask_npu"
 MOVED = {
     "masks.value:from_runs": "masks.flashmask:from_runs",
     "packing:_Pieces": "_batching.pieces:Pieces",
-    "parallel.planning.schedules:Hop": "parallel.planning.steps:Transfer",
-    "parallel.planning.spans:Keys": "parallel.planning.token_ranges:KeySet",
-    "parallel.planning.spans:Spans": "parallel.planning.token_ranges:TokenRanges",
+    "parallel.planning.schedules:Hop": "_core.old_pickles:Unread",
+    "parallel.planning.spans:Keys": "_core.old_pickles:Unread",
+    "parallel.planning.spans:Spans": "_core.old_pickles:Unread",
+    "parallel.planning.workload:Needs": "_core.old_pickles:Unread",
 }
 """``module:name`` as a pickle has it, and as it is today. Both are within the package."""
 
 REMOVED_MODULES = ("masks.value", "parallel.planning.schedules", "parallel.planning.spans")
 """The old modules in `MOVED` that have no file. One that has a file says ``__getattr__ = moved_names(__name__)``."""
+
+
+class Unread:
+    """Stands for a stored record that its owner works out again on loading."""
+
+    def __new__(cls, *fields: object) -> "Unread":
+        return super().__new__(cls)
 
 
 def moved_names(module: str) -> Callable[[str], object]:

@@ -42,6 +42,14 @@ def copy_to(tensor: Tensor, place: Place) -> Tensor:
     return tensor if same_place(tensor.place, place) else tensor._copy_to(place, True)
 
 
+def off_the_host(tensor: Tensor) -> Tensor:
+    """Return the tensor on the current device if it is in host memory, pinned or not, and otherwise as it is."""
+    place = tensor.place
+    if 0 in tensor.shape or not (place.is_cpu_place() or place.is_cuda_pinned_place()):
+        return tensor
+    return copy_to(tensor, current_place())
+
+
 def shares_memory(first: Tensor, second: Tensor) -> bool:
     """Return whether two tensors that are not empty are views of one buffer."""
     return bool(first._is_shared_buffer_with(second))

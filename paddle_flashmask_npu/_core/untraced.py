@@ -20,7 +20,7 @@ def untraced(function: Callable[P, T], in_static_graph: Callable[..., Any] | Non
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        if "paddle" not in sys.modules:  # Masks and plans work without it.
+        if sys.modules.get("paddle") is None:  # Masks and plans work without it.
             return function(*args, **kwargs)
         compat = _paddle_compat()
         translator = compat.set_frame_translator(None)
@@ -35,7 +35,7 @@ def untraced(function: Callable[P, T], in_static_graph: Callable[..., Any] | Non
         finally:
             compat.set_frame_translator(translator)
 
-    if "paddle" in sys.modules:
+    if sys.modules.get("paddle") is not None:
         sys.modules["paddle"].jit.not_to_static(wrapper)  # Or full_graph=True would rewrite its source.
     return wrapper
 

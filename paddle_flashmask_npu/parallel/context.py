@@ -114,12 +114,14 @@ class ContextParallel:
         return self._transport.size
 
     @untraced
-    def plan(self, mask: FlashMask, *, like: Plan | None = None) -> Plan:
+    def plan(self, mask: FlashMask, *, like: Plan | None = None, block_mask: Tensor | ArrayLike | None = None) -> Plan:
         """Return the plan for a sequence. It sends nothing. Make it once for each batch, and use it in every layer.
 
         Args:
             mask: The square `FlashMask` of the whole sequence, the same on every rank.
             like: A plan whose placement to keep, for a layer that has another mask over the same tokens.
+            block_mask: The block mask that `attention` will get. The adaptive placement then balances the pairs that it
+                keeps. Pass it to `attention` too.
 
         Returns:
             The `Plan`, which says which rank holds each token and which keys travel.
@@ -133,7 +135,7 @@ class ContextParallel:
             >>> cp.plan(plan.mask.with_window(1), like=plan).positions(cp.rank).tolist()
             [0, 1, 2, 3]
         """
-        return Plan(mask, self._strategy, like)
+        return Plan(mask, self._strategy, like, block_mask=block_mask)
 
     @untraced
     def plan_varlen(

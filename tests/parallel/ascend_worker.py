@@ -34,6 +34,8 @@ def helpers(group):
     whole = leaf(values)
     back = cp.gather(cp.shard(whole, plan), plan)
     assert back.place.is_custom_place() and np.array_equal(numbers(back), values)
+    on_host = paddle.to_tensor(cp.shard(values.astype("float32"), plan), place=paddle.CPUPlace())
+    assert np.array_equal(numbers(cp.gather(on_host, plan)), values)
     loss = cp.mean_loss(cp.shard(whole, plan), grad_reduction="sum")
     loss.backward()
     assert float(loss) == 11.5

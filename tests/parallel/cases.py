@@ -11,6 +11,7 @@ from paddle_flashmask_npu.masks.gallery import FAMILIES, example
 
 from .. import reference
 from ..harness import DTYPES, INDEX_FORMS, random_indices, to_numpy
+from ..masks.test_value import random_dense
 
 KV_CACHES = (None, "half", "full")
 PLACEMENTS = ("contiguous", "zigzag", "zigzag_document", "adaptive")
@@ -147,7 +148,7 @@ def family_cases(lengths=(19, 3, 30, 1, 14)):
     return [Case(example(family, lengths)) for family in FAMILIES]
 
 
-def random_case(seed, *, longest=90, with_dropout=True):
+def random_case(seed, *, longest=90, with_dropout=True, many_runs=False):
     rng = np.random.default_rng(seed)
     causal, n = INDEX_FORMS[seed % 4]
     batch, kv_heads, group = (int(rng.integers(1, top + 1)) for top in (2, 3, 3))
@@ -176,4 +177,7 @@ def random_case(seed, *, longest=90, with_dropout=True):
     terms = {name: term for name, term in terms.items() if rng.random() < 0.4 and (with_dropout or name != "dropout")}
     terms["fixed_seed_offset"] = seed, 0
     mask = fm.FlashMask(indices, causal=causal, window_size=window)
+    if many_runs:
+        visible = random_dense(rng, mask.shape) & reference.window(tokens, tokens, *window)
+        mask = fm.FlashMask.from_dense(visible)
     return Case(mask, visible, batch, heads, kv_heads, dtype=DTYPES[seed % 3], terms=terms)

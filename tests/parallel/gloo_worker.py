@@ -36,6 +36,14 @@ def random_masks(group):
         check(ContextParallel(group, **options), case, kv_cache=KV_CACHES[n // 3 % 3])
 
 
+def masks_of_many_runs(group):
+    cases = [random_case(500 + n, many_runs=True) for n in range(4 * len(strategies(group.nranks)))]
+    assert sum(case.mask.max_runs > 3 for case in cases) > len(cases) / 2
+    for n, (case, options) in enumerate(zip(cases, itertools.cycle(strategies(group.nranks)))):
+        cp = ContextParallel(group, **options)
+        check(cp, case, cp.plan(case.mask, block_mask=case.terms.get("block_mask")), kv_cache=KV_CACHES[n % 3])
+
+
 def scenarios(group):
     for scenario in SCENARIOS:
         scenario(group)

@@ -11,12 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import paddle_flashmask_npu as fm
-from paddle_flashmask_npu.masks.gallery import FAMILIES, example, mixed_lengths
+from paddle_flashmask_npu.masks import ragged
+from paddle_flashmask_npu.masks.gallery import FAMILIES, MANY_RUNS, example, mixed_lengths
 from paddle_flashmask_npu.parallel import make_plan, split_sizes
 from paddle_flashmask_npu.parallel.execution.heads import head_shares
+from paddle_flashmask_npu.parallel.execution.rank_schedule import rank_schedule
+from paddle_flashmask_npu.parallel.planning import steps
 
 from .. import reference
 from ..harness import INDEX_FORMS, random_indices
+from ..masks.test_value import random_dense
 from .cases import strategies
 
 
@@ -53,14 +57,22 @@ def test_short_documents_do_not_pile_up_on_one_rank(lengths, size):
     assert max(counts) - min(counts) <= 2
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_steps_bring_each_group_every_key_that_it_needs(seed):
+@pytest.mark.parametrize("seed", range(240))
+def test_steps_bring_each_group_every_key_that_it_needs(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     size, tokens, (causal, n) = (2, 3, 4, 6, 8)[seed % 5], int(rng.integers(1, 120)), INDEX_FORMS[seed % 4]
     options = strategies(size)[rng.integers(len(strategies(size)))]
     indices, side = random_indices(rng, n, tokens, tokens, batch=rng.integers(1, 3)), int(rng.integers(tokens + 1))
     visible = reference.dense_from_indices(indices, causal, tokens) & reference.window(tokens, tokens, side, side)
-    plan = make_plan(fm.FlashMask(indices, causal=causal, window_size=side), size, **options)
+    mask = fm.FlashMask(indices, causal=causal, window_size=side)
+    if seed >= 120:
+        visible = random_dense(rng, (*rng.integers(1, 3, 2), tokens, tokens)) & reference.window(
+            tokens, tokens, side, 3
+        )
+        mask = fm.FlashMask.from_dense(visible)
+        monkeypatch.setattr(ragged, "RUNS_AT_ONCE", 50)
+        monkeypatch.setattr(steps, "OPEN_STEPS", 1)
+    plan = make_plan(mask, size, **options)
 
     ranks, degree = held(plan), size if options["algorithm"] == "ulysses" else options.get("ulysses_degree", 1)
     assert sorted(token for own in ranks for token in own) == list(range(tokens))
@@ -71,10 +83,15 @@ def test_steps_bring_each_group_every_key_that_it_needs(seed):
     assert plan.load == pytest.approx(max(work) / np.mean(work) if visible.any() else 1)
 
     arrived, last = [[] for _ in groups], [set() for _ in groups]
-    for step in plan._steps:
+    for views in zip(*map(plan._routing.steps_of, range(len(groups))), strict=True):
         now, sent = [set() for _ in groups], Counter()
+        views = [[transfer._replace(keys=tuple(transfer.keys.tolist())) for transfer in view] for view in views]
+        step = set().union(*views)
+        for group, view in enumerate(views):
+            assert sorted(view) == sorted(each for each in step if group in (*each[:2], each.gradient_target))
         for transfer in step:
-            keys = transfer.keys.positions().tolist()
+            keys = list(transfer.keys)
+            assert keys == sorted(keys)
             assert set(keys) <= groups[transfer.owner] & (groups[transfer.source] | last[transfer.source])
             arrived[transfer.target] += keys
             now[transfer.target] |= set(keys)
@@ -82,6 +99,7 @@ def test_steps_bring_each_group_every_key_that_it_needs(seed):
         if options["algorithm"] != "allgather":
             assert max(*map(len, now), *sent.values()) <= max(map(len, groups))
         last = now
+    assert plan._routing.keys_sent == sum(map(len, arrived))
     for group_tokens, keys in zip(groups, arrived, strict=True):
         needed = set(np.flatnonzero(visible[:, :, sorted(group_tokens)].any(axis=(0, 1, 2)))) - group_tokens
         assert len(keys) == len(set(keys))
@@ -106,6 +124,51 @@ def test_traffic_under_a_full_mask(options, sent):
 @pytest.mark.parametrize("size", [3, 8])
 def test_adaptive_balances_every_family(family, size):
     assert make_plan(example(family, mixed_lengths(30001, size)), size).load <= 1.02
+
+
+@pytest.mark.parametrize("name", MANY_RUNS)
+def test_many_runs_are_balanced_and_never_stacked(name, monkeypatch):
+    mask = example(name, [1024])
+    work = mask.to_dense().sum(axis=(0, 1, 3))
+    stack_runs = ragged.stack_runs
+
+    def stack_few_runs(runs, shape):
+        assert runs.counts().max(initial=0) <= 3
+        return stack_runs(runs, shape)
+
+    monkeypatch.setattr(ragged, "stack_runs", stack_few_runs)
+    plan = make_plan(mask, 3)
+    assert max(work[own].sum() for own in held(plan)) <= 1.02 * work.sum() / 3
+    for algorithm in ("adaptive", "ring", "allgather", "ulysses"):
+        plan = make_plan(mask, 3, algorithm)
+        assert plan._signature and rank_schedule(plan, 1).own_block
+
+
+@pytest.mark.parametrize(("mask_heads", "block_shape"), [(1, (1, 1)), (2, (2, 4)), (4, (1, 2))])
+def test_adaptive_balances_the_pairs_that_a_block_mask_keeps(mask_heads, block_shape):
+    rng, tokens = np.random.default_rng(0), 1500
+    mask = fm.FlashMask(np.sort(rng.integers(1000, 2000, (1, mask_heads, tokens, 1)), axis=2), causal=True)
+    blocks = (rng.random((*block_shape, 12, 12)) < np.linspace(1, 0.1, 12)[:, None] ** 2).astype(np.int32)
+    dense = (mask.to_dense(), reference.dense_from_blocks(blocks, tokens, tokens))
+    work = np.logical_and(*(each.repeat(4 // each.shape[1], 1) for each in dense)).sum(axis=(0, 1, 3))
+
+    def load(plan):
+        return max(work[own].sum() for own in held(plan)) / (work.sum() / 3)
+
+    plan = pickle.loads(pickle.dumps(make_plan(mask, 3, block_mask=blocks)))
+    assert load(plan) < 1.06 < 1.1 < load(make_plan(mask, 3))
+    assert plan.load == pytest.approx(load(plan), abs=0.05)
+    with pytest.raises(ValueError, match=r"block_mask must be \[batch or 1, heads, 12, 12\]"):
+        make_plan(mask, 3, block_mask=blocks[..., 1:])
+
+
+@pytest.mark.slow
+def test_a_rank_among_a_thousand_lists_only_its_own_transfers():
+    plan = make_plan(fm.masks.causal(2**16), 1024)
+    own = plan.positions(700)
+    received = [transfer.keys for step in rank_schedule(plan, 700).steps for transfer in step.receives]
+    assert np.array_equal(np.sort(np.concatenate(received)), np.setdiff1d(np.arange(own[-1]), own))
+    assert sum(map(len, plan._routing.steps_of(700))) < 2 * 1024
 
 
 def test_adaptive_balances_a_batch_on_its_sum():

@@ -16,7 +16,7 @@ EVERY_SIZE = ["families", "random_masks", "scenarios", "dropout_and_recompute", 
 OUT_OF_STEP = ["backward_passes_in_another_order", "a_rank_that_skips_backward"]
 CHECKS = {
     2: [*EVERY_SIZE, *OUT_OF_STEP, "a_later_call_that_differs", "a_step_longer_than_gloos_timeout", "fleets_sep_group"],
-    3: [*EVERY_SIZE, *OUT_OF_STEP, "a_rank_that_dies"],
+    3: [*EVERY_SIZE, *OUT_OF_STEP, "masks_of_many_runs", "a_rank_that_dies"],
     4: [*EVERY_SIZE, "meshes"],
 }
 TIME_LIMIT = 600

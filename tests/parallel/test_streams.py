@@ -3,6 +3,7 @@
 import gc
 import pickle
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -11,6 +12,7 @@ from paddle.base import core
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu import backends
+from paddle_flashmask_npu._core import paddle_compat
 from paddle_flashmask_npu.backends import portable
 from paddle_flashmask_npu.parallel import ContextParallel, agreement, make_plan
 from paddle_flashmask_npu.parallel.execution.kv_exchange import KVGradReducer
@@ -33,6 +35,14 @@ def test_scenarios(scenario, size):
 
 def test_a_rank_with_no_label_or_no_token_gives_no_nan():
     FakeProcessGroup(4).run(the_loss_is_the_mean_over_all_tokens)
+
+
+def test_a_pinned_tensor_goes_to_the_device():
+    """A CPU build has no pinned memory, so this is a stand-in."""
+    pinned = mock.Mock(shape=[2], place=mock.Mock(is_cpu_place=lambda: False, is_cuda_pinned_place=lambda: True))
+    with mock.patch.object(paddle_compat, "copy_to") as copy_to:
+        assert paddle_compat.off_the_host(pinned) is copy_to.return_value
+    assert paddle_compat.same_place(copy_to.call_args.args[1], paddle_compat.current_place())
 
 
 def run_case(size, case, options, *, overlap=False, **call_options):

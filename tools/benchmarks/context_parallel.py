@@ -1,10 +1,12 @@
 """Measure context parallelism: the plans' load and traffic, and speed and memory on real gloo ranks.
 
     python tools/benchmarks/context_parallel.py plans
+    python tools/benchmarks/context_parallel.py scale
     python tools/benchmarks/context_parallel.py growth
     python tools/benchmarks/context_parallel.py speed [--algorithms adaptive ring] [--one-document]
     python tools/benchmarks/context_parallel.py memory
 
+`scale` is the CPU time that one rank spends on a batch's plan and its own schedule, among 64 ranks and among 1,024.
 `growth` is what ten times the tokens cost in planning for 64 ranks, for each family of masks and each placement.
 `speed` times two ranks of one thread each against one such rank, in turn. `memory` is the most that Paddle's allocator
 holds on any rank during forward and backward on one causal document, with the inputs, output and gradients.
@@ -25,8 +27,9 @@ from growth import report_growth
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu import parallel
 from paddle_flashmask_npu.masks.gallery import FAMILIES, example, mixed_lengths
+from paddle_flashmask_npu.parallel.planning.needs import Needs
 from paddle_flashmask_npu.parallel.planning.placements import PLACEMENTS
-from paddle_flashmask_npu.parallel.planning.workload import needed_keys, row_work
+from paddle_flashmask_npu.parallel.planning.workload import row_work
 
 launch = runpy.run_path(str(Path(__file__).resolve().parents[2] / "tests" / "parallel" / "launch.py"))["launch"]
 ALGORITHMS = ("adaptive", "ring", "allgather", "ulysses")
@@ -42,8 +45,7 @@ def heaviest_chunks_first(mask, size):
         has_room = np.bincount(ranks, minlength=size + 1)[:size] < len(work) // size
         ranks[chunk] = np.where(has_room, loads, np.inf).argmin()
         loads[ranks[chunk]] += work[chunk]
-    needs = needed_keys(mask, ranks.repeat(CHUNK))
-    return loads.max() / loads.mean(), sum(keys.size for keys in needs.by_pair.values())
+    return loads.max() / loads.mean(), Needs(mask, ranks.repeat(CHUNK), size).sizes.sum()
 
 
 def plans():
@@ -65,6 +67,39 @@ def plans():
                 f"  {name:24} load {loads.min():.3f} to {loads.max():.3f}   traffic {shares.min():.1%} to "
                 f"{shares.max():.1%} of a ring; {sent.sum():.0f} tokens = {sent.sum() / baseline:.2f}x the chunks'"
             )
+
+
+def planning_seconds(mask, size):
+    """Return the CPU time in which one rank makes a batch's plan and then its own schedule."""
+    from paddle_flashmask_npu.parallel.execution.rank_schedule import rank_schedule
+
+    start = time.process_time()
+    rank_schedule(parallel.make_plan(mask, size), size // 2)
+    return time.process_time() - start
+
+
+def scale(repeats):
+    """Print what planning costs a rank among 1,024, against one among 64, and for one long document."""
+    rng = np.random.default_rng(0)
+
+    def short_documents(tokens, shortest, longest):
+        ends = rng.integers(shortest, longest + 1, tokens // shortest).cumsum()
+        return fm.masks.causal_document(np.diff([0, *ends[ends < tokens], tokens]))
+
+    planning_seconds(fm.masks.causal(8), 2)  # This imports what a schedule needs.
+    for shortest, longest in ((32, 32), (16, 512)):
+        rounds = [
+            [planning_seconds(short_documents(8192 * size, shortest, longest), size) for size in (64, 1024)]
+            for _ in range(repeats)
+        ]
+        few, many = np.median(rounds, axis=0)
+        ratio = statistics.median(large / small for small, large in rounds)
+        print(
+            f"8K tokens a rank, in documents of {shortest} to {longest}: 64 ranks {few:.3f} s, "
+            f"1,024 ranks {many:.2f} s = {ratio:.1f}x the time"
+        )
+    seconds = statistics.median(planning_seconds(fm.masks.causal(2**20), 1024) for _ in range(repeats))
+    print(f"One document of 1M tokens on 1,024 ranks: {seconds:.2f} s")
 
 
 def planning_calls(lengths):
@@ -142,7 +177,7 @@ def memory_on_a_rank(arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["plans", "growth", "speed", "memory"])
+    parser.add_argument("what", choices=["plans", "scale", "growth", "speed", "memory"])
     parser.add_argument("--algorithms", nargs="+", choices=ALGORITHMS, default=ALGORITHMS)
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--heads", type=int, default=2)
@@ -152,6 +187,8 @@ def main():
     arguments = parser.parse_args()
     if arguments.what == "plans":
         plans()
+    elif arguments.what == "scale":
+        scale(arguments.repeats)
     elif arguments.what == "growth":
         report_growth(planning_calls)
     elif "PADDLE_TRAINER_ID" in os.environ:

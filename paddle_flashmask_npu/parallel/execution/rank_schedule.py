@@ -7,6 +7,7 @@ import numpy as np
 from ..._core.arrays import Ints
 from ..._core.rows import RowIndex
 from ...masks import FlashMask
+from ...masks.flashmask import column_runs
 from ...masks.positions import Positions
 from ..planning.plan import Plan
 from ..planning.steps import Step, Transfer
@@ -66,14 +67,14 @@ class RankSchedule:
         self.sequence_order = RowIndex(tokens_by_member.argsort(), len(tokens))
 
         self.own_block = _own_block(plan, self.group_tokens) if len(tokens) else None
-        self.steps = [self._rank_step(plan, step) for step in plan._steps]
+        self.steps = [self._rank_step(plan, step) for step in plan._routing.steps_of(self.ulysses_group)]
 
     def peer_in(self, ulysses_group: int) -> int:
         """Return the rank of another Ulysses group that has the same heads as this rank."""
         return ulysses_group * len(self.members) + self.member_index
 
     def _rank_step(self, plan: Plan, step: Step) -> RankStep:
-        """Pick this group's transfers out of one step of the plan, and work out the block that follows them."""
+        """Sort this group's transfers of one step by its part in them, and work out the block that follows them."""
         group = self.ulysses_group
         tokens = self.group_tokens.positions
         sends = [transfer for transfer in step if transfer.source == group]
@@ -84,12 +85,12 @@ class RankSchedule:
         if self.strategy.algorithm != "allgather":  # An all-gather sends all keys, and so picks none out.
             for transfer in sends + gradient_receives:
                 if transfer.owner == group:
-                    among_own_tokens = tokens.searchsorted(transfer.keys.positions())
+                    among_own_tokens = tokens.searchsorted(transfer.keys)
                     own_keys_by_target[transfer.target] = RowIndex(among_own_tokens, len(tokens))
 
         block = None
         if receives:
-            received_keys = np.concatenate([transfer.keys.positions() for transfer in receives])
+            received_keys = np.concatenate([transfer.keys for transfer in receives])
             block = _remote_block(plan, tokens, received_keys)
         return RankStep(
             sends=sends,
@@ -124,11 +125,11 @@ def _remote_block(plan: Plan, queries: Ints, received_keys: Ints) -> Block | Non
     order, and only the queries from the first to the last that sees one.
     """
     mask = plan.mask.slice(queries, received_keys)
-    run_is_used = mask.ends > 0  # [batch, heads, runs of rows, keys]
-    if not run_is_used.any():
+    runs = column_runs(mask)
+    if not len(runs.starts):
         return None
-    rows = slice(int(mask.starts[run_is_used].min()), int(mask.ends.max()))
-    seen_columns = np.flatnonzero(run_is_used.any(axis=(0, 1, 2)))
+    rows = slice(int(runs.starts.min()), int(runs.ends.max()))
+    seen_columns = np.flatnonzero(runs.counts().reshape(-1, len(received_keys)).any(axis=0))
     seen_columns = seen_columns[received_keys[seen_columns].argsort(kind="stable")]
     seen_keys = received_keys[seen_columns]
     return Block(

@@ -1,6 +1,7 @@
 """The placements, which say which rank holds each token.
 
-Each takes the mask, the number of ranks and the size of a Ulysses group, and returns int32 ``[tokens]`` of ranks.
+Each takes the mask, the number of ranks, the size of a Ulysses group and a block mask or None. It returns int32
+``[tokens]`` of ranks.
 """
 
 from collections.abc import Sequence
@@ -51,32 +52,34 @@ def split_sizes(length: int | Sequence[int] | Ints, parts: int) -> list[int] | l
     return [size + 1] * extra + [size] * (parts - extra)
 
 
-def contiguous(mask: FlashMask, world_size: int, ulysses_degree: int) -> Ints:
+def contiguous(mask: FlashMask, world_size: int, ulysses_degree: int, block_mask: Ints | None) -> Ints:
     """Give each rank consecutive tokens: five tokens on two ranks are ``[0, 0, 0, 1, 1]``."""
     return np.arange(world_size, dtype=np.int32).repeat(split_sizes(mask.num_keys, world_size))
 
 
-def zigzag(mask: FlashMask, world_size: int, ulysses_degree: int) -> Ints:
+def zigzag(mask: FlashMask, world_size: int, ulysses_degree: int, block_mask: Ints | None) -> Ints:
     """Give each rank a chunk from each end of the sequence: five tokens on two ranks are ``[0, 0, 1, 1, 0]``."""
     return _zigzag_ranks(np.array([mask.num_keys]), world_size)
 
 
-def zigzag_document(mask: FlashMask, world_size: int, ulysses_degree: int) -> Ints:
+def zigzag_document(mask: FlashMask, world_size: int, ulysses_degree: int, block_mask: Ints | None) -> Ints:
     """Give each rank a chunk from each end of every document."""
     return _zigzag_ranks(np.diff(document_bounds(mask)), world_size)
 
 
-def adaptive(mask: FlashMask, world_size: int, ulysses_degree: int) -> Ints:
+def adaptive(mask: FlashMask, world_size: int, ulysses_degree: int, block_mask: Ints | None) -> Ints:
     """Give each rank equal tokens, and each Ulysses group equal work, with few documents cut."""
-    ranks_in_order = contiguous(mask, world_size, ulysses_degree)
     if ulysses_degree == world_size:
-        return ranks_in_order
+        return contiguous(mask, world_size, ulysses_degree, block_mask)
     # The ranks of a Ulysses group share its work by heads, so only the groups need balancing.
     rank_sizes = split_sizes(mask.num_keys, world_size)
     group_sizes = np.reshape(rank_sizes, (-1, ulysses_degree)).sum(axis=1)
-    group_of_token = balanced_groups(row_work(mask), document_bounds(mask), group_sizes)
+    group_of_token = balanced_groups(row_work(mask, block_mask), document_bounds(mask), group_sizes)
+    if ulysses_degree == 1:
+        return group_of_token.astype(np.int32)
 
     # Each group's tokens are then split contiguously among its ranks.
+    ranks_in_order = contiguous(mask, world_size, ulysses_degree, block_mask)
     rank_of_token = np.empty_like(ranks_in_order)
     rank_of_token[group_of_token.argsort(kind="stable")] = ranks_in_order
     return rank_of_token

@@ -6,18 +6,21 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ..._core.arrays import Ints
-from ..._core.checks import check_int
+from ..._core.arrays import Ints, ceil_div
+from ..._core.checks import check_int, host_array
 from ..._core.untraced import untraced
 from ...masks import FlashMask
+from ...masks.flashmask import column_runs
 from ...masks.immutable import Immutable
 from ...masks.positions import Positions, whole_positions
+from .needs import Needs
 from .placements import PLACEMENTS
 from .plotting import plot_plan
-from .steps import Step, make_steps
+from .steps import Routing, make_routing
 from .strategy import Strategy, checked_strategy
-from .workload import Needs, needed_keys, row_work
+from .workload import BLOCK, row_work
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -46,8 +49,12 @@ class Plan(Immutable):
     """Each row's and column's position and each row's diagonal, for ALiBi, dropout and block masks."""
     _strategy: Strategy
     _rank_of_token: Ints
+    _shard_sizes: list[int]
+    """The number of tokens on each rank."""
     _needs: Needs
-    _steps: list[Step]
+    _routing: Routing
+    _block_mask: Ints | None
+    """The blocks whose pairs count as work. It has no effect on which keys travel."""
 
     def __init__(
         self,
@@ -55,26 +62,39 @@ class Plan(Immutable):
         strategy: Strategy,
         like: "Plan | None" = None,
         global_positions: Positions | None = None,
+        block_mask: ArrayLike | None = None,
     ) -> None:
         _check_mask(mask)
+        kept = None if block_mask is None else _checked_block_mask(block_mask, mask)
         if like is None:
-            rank_of_token = PLACEMENTS[strategy.placement](mask, strategy.world_size, strategy.ulysses_degree)
+            rank_of_token = PLACEMENTS[strategy.placement](mask, strategy.world_size, strategy.ulysses_degree, kept)
         else:
             _check_like(like, mask, strategy)
             rank_of_token = like._rank_of_token
             strategy = strategy._replace(placement=like._strategy.placement)
-        self._fill(mask, strategy, rank_of_token, global_positions or whole_positions(mask))
+        self._fill(mask, strategy, rank_of_token, global_positions or whole_positions(mask), kept)
 
-    def _fill(self, mask: FlashMask, strategy: Strategy, rank_of_token: Ints, global_positions: Positions) -> None:
+    def _fill(
+        self,
+        mask: FlashMask,
+        strategy: Strategy,
+        rank_of_token: Ints,
+        global_positions: Positions,
+        block_mask: Ints | None,
+    ) -> None:
         """Work out the steps for a given placement, and set every field."""
-        needs = needed_keys(mask, rank_of_token // strategy.ulysses_degree)
+        shard_sizes = np.bincount(rank_of_token, minlength=strategy.world_size)
+        group_sizes = shard_sizes.reshape(-1, strategy.ulysses_degree).sum(axis=1)
+        needs = Needs(mask, rank_of_token // strategy.ulysses_degree, len(group_sizes))
         self.__dict__.update(
             mask=mask,
             _global_positions=global_positions,
             _strategy=strategy,
             _rank_of_token=rank_of_token,
             _needs=needs,
-            _steps=make_steps(strategy, needs),
+            _routing=make_routing(strategy, needs, group_sizes),
+            _shard_sizes=shard_sizes.tolist(),
+            _block_mask=block_mask,
         )
 
     @property
@@ -126,7 +146,8 @@ class Plan(Immutable):
             1.4
         """
         group_of_token = self._rank_of_token // self._strategy.ulysses_degree
-        group_work = np.bincount(group_of_token, row_work(self.mask), minlength=self._strategy.num_ulysses_groups)
+        work = row_work(self.mask, self._block_mask)
+        group_work = np.bincount(group_of_token, work, minlength=self._strategy.num_ulysses_groups)
         return float(group_work.max() / group_work.mean()) if group_work.any() else 1.0
 
     @cached_property
@@ -145,8 +166,7 @@ class Plan(Immutable):
         within_groups = self.num_tokens * (ulysses_degree - 1)
         if not self._strategy.gather_kv:
             within_groups //= ulysses_degree  # An all-to-all sends each other member only its share of the heads.
-        between_groups = sum(transfer.keys.size for step in self._steps for transfer in step)
-        return within_groups + between_groups
+        return within_groups + self._routing.keys_sent
 
     def plot(self, path: str | PathLike[str] | None = None, *, ax: "Axes | None" = None) -> "Axes":
         """Draw the tokens that each rank holds, and the keys that it needs from other ranks. This needs matplotlib.
@@ -173,7 +193,7 @@ class Plan(Immutable):
         plain_ring = max(self.num_tokens * (self.world_size - 1), 1)
         return (
             f"Plan({self.num_tokens} tokens on {self.world_size} ranks, {algorithm}, "
-            f"{strategy.placement} placement, steps {len(self._steps)}, load {self.load:.3f}, "
+            f"{strategy.placement} placement, steps {self._routing.num_steps}, load {self.load:.3f}, "
             f"{self.kv_tokens_sent} key/value tokens sent = {self.kv_tokens_sent / plain_ring:.1%} of a plain ring)"
         )
 
@@ -184,6 +204,7 @@ class Plan(Immutable):
             "strategy": self._strategy._asdict(),
             "rank_of_token": self._rank_of_token,
             "diagonal": self._global_positions.diagonal,
+            "block_mask": self._block_mask,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -196,17 +217,13 @@ class Plan(Immutable):
             }
         tokens = np.arange(len(state["rank_of_token"]))
         global_positions = Positions(rows=tokens, columns=tokens, diagonal=state["diagonal"])
-        self._fill(state["mask"], Strategy(**state["strategy"]), state["rank_of_token"], global_positions)
-
-    @cached_property
-    def _shard_sizes(self) -> list[int]:
-        """The number of tokens on each rank."""
-        return np.bincount(self._rank_of_token, minlength=self.world_size).tolist()
+        strategy = Strategy(**state["strategy"])
+        self._fill(state["mask"], strategy, state["rank_of_token"], global_positions, state.get("block_mask"))
 
     @cached_property
     def _signature(self) -> dict[str, object]:
         """What ranks compare to know that they have the same plan."""
-        mask_digest = _digest(self.mask.starts, self.mask.ends, self._global_positions.diagonal)
+        mask_digest = _digest(*column_runs(self.mask), self._global_positions.diagonal)
         return self._strategy._asdict() | {
             "the mask": f"{self.mask} #{mask_digest}",
             "the tokens' ranks": f"#{_digest(self._rank_of_token)}",
@@ -224,6 +241,7 @@ def make_plan(
     inner_ring_size: int | None = None,
     gather_kv: bool = False,
     like: Plan | None = None,
+    block_mask: ArrayLike | None = None,
 ) -> Plan:
     """Return the plan that a `ContextParallel` with these options would make. It needs no process group and no Paddle.
 
@@ -236,6 +254,8 @@ def make_plan(
         inner_ring_size: With ``"ring"``, the number of consecutive ranks, or Ulysses groups, in an inner ring.
         gather_kv: With ``"ulysses"``, whether to all-gather keys and values in place of their all-to-all.
         like: A plan whose placement to keep, for a layer that has another mask over the same tokens.
+        block_mask: The ``[batch, heads, ceil(tokens / 128), ceil(tokens / 128)]`` block mask that attention will get.
+            The adaptive placement then balances the pairs that it keeps. Pass it to attention too.
 
     Returns:
         The `Plan`.
@@ -256,7 +276,7 @@ def make_plan(
         inner_ring_size=inner_ring_size,
         gather_kv=gather_kv,
     )
-    return Plan(mask, strategy, like)
+    return Plan(mask, strategy, like, block_mask=block_mask)
 
 
 def _check_mask(mask: object) -> None:
@@ -270,6 +290,19 @@ def _check_mask(mask: object) -> None:
             "mask must be square, with at least one token, for context parallelism; "
             f"got {mask.num_queries} queries and {mask.num_keys} keys"
         )
+
+
+def _checked_block_mask(block_mask: ArrayLike, mask: FlashMask) -> Ints:
+    """Return a boolean copy of a block mask, after checking that it fits the mask."""
+    array = host_array("block_mask", block_mask)
+    blocks = ceil_div(mask.num_keys, BLOCK)
+    has_blocks = array.ndim == 4 and array.shape[2:] == (blocks, blocks) and array.size > 0
+    if not has_blocks or len({1, array.shape[0], mask.shape[0]}) > 2:
+        raise ValueError(
+            f"block_mask must be [batch or 1, heads, {blocks}, {blocks}] for a mask of shape {list(mask.shape)}, "
+            f"got shape {list(array.shape)}"
+        )
+    return array != 0
 
 
 def _check_like(like: object, mask: FlashMask, strategy: Strategy) -> None:

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from ..._core.arrays import Ints
 from ...masks.plotting import new_axes
+from .needs import Needs
 from .strategy import Strategy
-from .workload import Needs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,8 +49,9 @@ def _pixel_shares(
 
     # A rank uses all tokens of its Ulysses group, and the keys that the group reads from other groups.
     used_by_group = held.reshape(-1, strategy.ulysses_degree, width).sum(axis=1)
-    for (_, reader), keys in needs.by_pair.items():
-        used_by_group[reader] += np.bincount(pixel_of_token[keys.positions()], minlength=width)
+    for reader, used in enumerate(used_by_group):
+        for keys in needs.read_by(reader).values():
+            used += np.bincount(pixel_of_token[keys], minlength=width)
     needed = used_by_group.repeat(strategy.ulysses_degree, axis=0) - held
 
     tokens_in_pixel = np.bincount(pixel_of_token)

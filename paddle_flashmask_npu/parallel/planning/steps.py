@@ -1,14 +1,21 @@
-"""Each algorithm as a list of steps, in which keys and values travel between Ulysses groups (or single ranks)."""
+"""Each algorithm as steps, in which keys and values travel between Ulysses groups (or single ranks).
 
-from collections import defaultdict
+What all groups must agree on, such as each message's step, is worked out from the numbers of keys alone. A group then
+lists only the transfers in which it has a part.
+"""
+
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ..._core.arrays import Ints
+from .needs import Needs
 from .strategy import Strategy
-from .token_ranges import KeySet
-from .workload import Needs
+from .token_ranges import change_points
+
+OPEN_STEPS = 16
+"""Under ``"adaptive"``, a transfer looks for room in this many of the latest steps, which bounds the planning time."""
 
 
 class Transfer(NamedTuple):
@@ -21,7 +28,8 @@ class Transfer(NamedTuple):
     source: int
     target: int
     owner: int
-    keys: KeySet
+    keys: Ints
+    """Their positions in the whole sequence, in ascending order."""
     gradient_target: int
     """Where ``target`` sends the keys' gradients: to the group that holds the keys next, or else to the owner."""
 
@@ -30,78 +38,132 @@ Step = list[Transfer]
 """The transfers that are under way at the same time."""
 
 
-def make_steps(strategy: Strategy, needs: Needs) -> list[Step]:
-    """Return the steps by which the strategy's algorithm brings each group the keys that it needs."""
+class Routing(Protocol):
+    """How one algorithm brings each group the keys that it needs."""
+
+    num_steps: int
+    keys_sent: int
+    """The keys in all groups' transfers together."""
+
+    def steps_of(self, group: int) -> list[Step]:
+        """Return every step, with the transfers that have this group as their source, target or gradient target."""
+
+
+def make_routing(strategy: Strategy, needs: Needs, group_sizes: Ints) -> Routing:
+    """Return the routing of the strategy's algorithm, for groups that hold ``group_sizes`` tokens."""
     if strategy.algorithm == "ring":
-        return _ring_steps(needs, strategy.num_ulysses_groups, strategy.inner_ring_size)
+        return _Ring(needs, strategy.inner_ring_size)
     if strategy.algorithm == "allgather":
-        return _allgather_steps(needs, strategy.num_ulysses_groups)
-    return _direct_steps(needs, strategy.num_ulysses_groups)  # "ulysses" has one group, and so gets no steps.
+        return _AllGather(needs, group_sizes)
+    return _Direct(needs, limit=int(group_sizes.max()))  # "ulysses" has one group, and so gets no steps.
 
 
-def _ring_steps(needs: Needs, num_groups: int, inner_ring_size: int) -> list[Step]:
-    """Return steps that pass each group's keys round the ring, until no later group needs any of them."""
-    steps: dict[int, Step] = defaultdict(list)
-    for owner, keys in needs.by_owner.items():
-        route = _ring_route(owner, num_groups, inner_ring_size)
-        while (owner, route[-1]) not in needs.by_pair:
-            route.pop()
-        # Gradients follow the keys along the route, and go from its last group back to the owner.
-        gradient_targets = [*route[2:], owner]
-        for step, (source, target) in enumerate(pairwise(route)):
-            steps[step].append(
-                Transfer(source=source, target=target, owner=owner, keys=keys, gradient_target=gradient_targets[step])
-            )
-    return list(steps.values())
+class _Ring:
+    """Passes each group's keys round the ring, until no later group needs any of them.
 
-
-def _ring_route(first: int, num_groups: int, inner_ring_size: int) -> list[int]:
-    """Return all groups, in the order in which keys visit them: round one inner ring, then across to the next.
-
-    With six groups in inner rings of three, the keys of group 0 visit 0, 1, 2, then 5, 3, 4.
-    """
-    route = [first]
-    for step in range(1, num_groups):
-        if step % inner_ring_size == 0:
-            route.append((route[-1] + inner_ring_size) % num_groups)
-        else:
-            ring, index_in_ring = divmod(route[-1], inner_ring_size)
-            route.append(ring * inner_ring_size + (index_in_ring + 1) % inner_ring_size)
-    return route
-
-
-def _allgather_steps(needs: Needs, num_groups: int) -> list[Step]:
-    """Return one step, in which every group receives every key. A single group needs no step."""
-    transfers = [
-        Transfer(source=owner, target=target, owner=owner, keys=keys, gradient_target=owner)
-        for owner, keys in needs.held.items()
-        for target in range(num_groups)
-        if target != owner
-    ]
-    return [transfers] if transfers else []
-
-
-def _direct_steps(needs: Needs, num_groups: int) -> list[Step]:
-    """Return steps in which owners send each reader only the keys that it needs.
-
-    In one step no group sends or receives more keys than the largest group holds, which bounds the memory.
-    Each transfer joins the first step that has room for it at both ends.
+    Keys go round one inner ring, then across to the next. With six groups in inner rings of three, the keys of group 0
+    visit 0, 1, 2, then 5, 3, 4.
     """
 
-    def ring_distance_then_owner(pair: tuple[int, int]) -> tuple[int, int]:
-        owner, reader = pair
-        return (reader - owner) % num_groups, owner
+    def __init__(self, needs: Needs, inner_ring_size: int) -> None:
+        self._needs = needs
+        num_groups = len(needs.sizes)
+        hops = np.arange(num_groups, dtype=np.int16)
+        crossings = hops // inner_ring_size
+        first_ring, first_index = np.divmod(hops[:, None], inner_ring_size)
+        ring = (first_ring + crossings) % (num_groups // inner_ring_size)
+        # [owner, hop]: the group that has the owner's keys after that many hops.
+        self._routes = ring * inner_ring_size + (first_index + hops - crossings) % inner_ring_size
+        is_needed = np.take_along_axis(needs.sizes > 0, self._routes, axis=1)
+        self._last_hops = (is_needed * hops).max(axis=1)
+        self.num_steps = int(self._last_hops.max())
+        self.keys_sent = int(needs.shared_sizes @ self._last_hops)
 
-    limit = max(keys.size for keys in needs.held.values())
-    # A transfer shares an end with fewer than 2 * num_groups others, so one of that many steps is still empty.
-    keys_sent = np.zeros((num_groups, 2 * num_groups), np.int64)  # [group, step]
-    keys_received = np.zeros_like(keys_sent)
-    steps: dict[int, Step] = defaultdict(list)
-    for owner, reader in sorted(needs.by_pair, key=ring_distance_then_owner):
-        keys = needs.by_pair[owner, reader]
-        has_room = np.maximum(keys_sent[owner], keys_received[reader]) + keys.size <= limit
-        step = int(has_room.argmax())
-        keys_sent[owner, step] += keys.size
-        keys_received[reader, step] += keys.size
-        steps[step].append(Transfer(source=owner, target=reader, owner=owner, keys=keys, gradient_target=owner))
-    return list(steps.values())
+    def steps_of(self, group: int) -> list[Step]:
+        steps: list[Step] = [[] for _ in range(self.num_steps)]
+        arrivals = (self._routes == group).argmax(axis=1)
+        for owner, keys in self._needs.shared(arrivals <= self._last_hops).items():
+            route = self._routes[owner]
+            last_hop = int(self._last_hops[owner])
+            arrival = int(arrivals[owner])
+            # Gradients follow the keys along the route, and go from its last group back to the owner.
+            gradient_hop = last_hop if owner == group else arrival - 1
+            for hop in {gradient_hop, arrival, arrival + 1}:
+                if 1 <= hop <= last_hop:
+                    transfer = Transfer(
+                        source=int(route[hop - 1]),
+                        target=int(route[hop]),
+                        owner=owner,
+                        keys=keys,
+                        gradient_target=owner if hop == last_hop else int(route[hop + 1]),
+                    )
+                    steps[hop - 1].append(transfer)
+        return steps
+
+
+class _AllGather:
+    """One step, in which every group receives every key. A single group needs no step."""
+
+    def __init__(self, needs: Needs, group_sizes: Ints) -> None:
+        self._needs = needs
+        self._num_groups = len(group_sizes)
+        self.num_steps = min(self._num_groups - 1, 1)
+        self.keys_sent = int(group_sizes.sum()) * (self._num_groups - 1)
+
+    def steps_of(self, group: int) -> list[Step]:
+        transfers = [
+            _from_owner(owner, target, keys)
+            for owner, keys in self._needs.held().items()
+            for target in (range(self._num_groups) if owner == group else [group])
+            if target != owner
+        ]
+        return [transfers] * self.num_steps
+
+
+class _Direct:
+    """Owners send each reader only the keys that it needs.
+
+    In one step no group sends or receives more than ``limit`` keys, which bounds the memory. Transfers take their turns
+    by how far round the groups they go, and each joins the first open step that has room for it at both ends. Those
+    that go equally far have different owners and different readers, so they all choose at once.
+    """
+
+    def __init__(self, needs: Needs, limit: int) -> None:
+        self._needs = needs
+        num_groups = len(needs.sizes)
+        self.num_steps = 0
+        self.keys_sent = int(needs.sizes.sum(dtype=np.int64))
+        self._step_of_pair = np.zeros(needs.sizes.shape, np.int16)  # [owner, reader]
+        if not self.keys_sent:
+            return
+
+        all_owners, all_readers = needs.sizes.nonzero()
+        distances = ((all_readers - all_owners) % num_groups).astype(np.int16)
+        by_distance = distances.argsort(kind="stable")
+        # Each distance adds at most one step. Both arrays are [step, group].
+        keys_sent = np.zeros((num_groups, num_groups), np.int32)
+        keys_received = np.zeros((num_groups, num_groups), np.int32)
+        for first, end in pairwise(change_points(distances[by_distance]).tolist()):
+            owners = all_owners[by_distance[first:end]]
+            readers = all_readers[by_distance[first:end]]
+            sizes = needs.sizes[owners, readers]
+            open_steps = slice(max(self.num_steps - OPEN_STEPS, 0), self.num_steps + 1)  # The last one is empty.
+            taken = np.maximum(keys_sent[open_steps].take(owners, 1), keys_received[open_steps].take(readers, 1))
+            steps = open_steps.start + (taken + sizes <= limit).argmax(axis=0)
+            keys_sent[steps, owners] += sizes
+            keys_received[steps, readers] += sizes
+            self._step_of_pair[owners, readers] = steps
+            self.num_steps = max(self.num_steps, int(steps.max()) + 1)
+
+    def steps_of(self, group: int) -> list[Step]:
+        transfers = [_from_owner(group, reader, keys) for reader, keys in self._needs.read_from(group).items()]
+        transfers += [_from_owner(owner, group, keys) for owner, keys in self._needs.read_by(group).items()]
+        steps: list[Step] = [[] for _ in range(self.num_steps)]
+        for transfer in transfers:
+            steps[self._step_of_pair[transfer.owner, transfer.target]].append(transfer)
+        return steps
+
+
+def _from_owner(owner: int, target: int, keys: Ints) -> Transfer:
+    """Return a transfer straight from the keys' owner, to which their gradients go straight back."""
+    return Transfer(source=owner, target=target, owner=owner, keys=keys, gradient_target=owner)

@@ -1,35 +1,70 @@
-"""What a mask asks of its tokens: how much work each one is, and whose keys it needs.
+"""How much work a mask gives each query, and where its documents end.
 
-A mask gives, for each key column, a few runs ``start <= row < end`` of the query rows that see it.
-``mask.starts`` and ``mask.ends`` are ``[batch, heads, runs, keys]``, and a run that is not used is ``(0, 0)``.
+A mask gives, for each key column, the runs ``start <= row < end`` of the query rows that see it.
 """
 
-from itertools import pairwise
-from typing import NamedTuple
+from math import lcm
 
 import numpy as np
 
-from ..._core.arrays import Ints
+from ..._core.arrays import Ints, ceil_div
+from ..._core.old_pickles import moved_names
 from ...masks import FlashMask
-from .token_ranges import KeySet, TokenRanges, change_points
+from ...masks.flashmask import column_runs
+from ...masks.intervals import FEW_RUNS
+from ...masks.ragged import ColumnRuns
+
+__getattr__ = moved_names(__name__)
+
+BLOCK = 128
+"""The rows, and the keys, in one entry of a ``block_mask``."""
 
 
-class Needs(NamedTuple):
-    """The keys that are seen from outside the Ulysses group (or single rank) that owns them."""
+def row_work(mask: FlashMask, block_mask: Ints | None = None) -> Ints:
+    """Return int64 ``[tokens]``: how many keys each query sees, summed over the batch rows and heads.
 
-    by_pair: dict[tuple[int, int], KeySet]
-    """For each ``(owner, reader)``, the owner's keys that the reader's queries see. Empty sets are left out."""
-    by_owner: dict[int, KeySet]
-    """For each owner, its keys that any other group sees."""
-    held: dict[int, KeySet]
-    """For each owner, all of its keys, needed or not."""
+    With a boolean ``[batch, heads, blocks, blocks]`` block mask, each block of rows gets its true sum, up to rounding.
+    Its rows share that sum in the proportions that they have without the block mask.
+    """
+    bounds = mask if mask.max_runs <= FEW_RUNS else column_runs(mask)  # An unused slot, (0, 0), cancels out.
+    work = np.zeros(mask.num_queries + 1, np.int64)
+    np.add.at(work, bounds.starts.ravel(), 1)
+    np.subtract.at(work, bounds.ends.ravel(), 1)
+    work = np.cumsum(work, out=work)[:-1]
+    if block_mask is None:
+        return work
+
+    runs = column_runs(mask)
+    batch = max(mask.shape[0], block_mask.shape[0])
+    heads = lcm(mask.shape[1], block_mask.shape[1])
+    kept_pairs = np.zeros(block_mask.shape[2])
+    for row, head in np.ndindex(batch, heads):
+        plane = row % mask.shape[0] * mask.shape[1] + head * mask.shape[1] // heads
+        kept = block_mask[row % block_mask.shape[0], head * block_mask.shape[1] // heads]
+        kept_pairs += _kept_pairs(runs, plane * mask.num_keys, mask.num_keys, kept)
+    all_pairs = np.add.reduceat(work, np.arange(0, len(work), BLOCK))
+    kept_share = kept_pairs / np.maximum(all_pairs, 1)
+    return np.rint(work * kept_share.repeat(BLOCK)[: len(work)]).astype(np.int64)
 
 
-def row_work(mask: FlashMask) -> Ints:
-    """Return int64 ``[tokens]``: how many keys each query sees, summed over the mask's batch rows and heads."""
-    runs_starting = np.bincount(mask.starts.ravel(), minlength=mask.num_queries + 1)
-    runs_ending = np.bincount(mask.ends.ravel(), minlength=mask.num_queries + 1)
-    return (runs_starting - runs_ending).cumsum()[:-1]
+def _kept_pairs(runs: ColumnRuns, first_column: int, num_keys: int, kept: Ints) -> Ints:
+    """Return, for each block of rows, the visible pairs of one batch row and head that lie in ``kept`` blocks."""
+    num_blocks = ceil_div(num_keys, BLOCK)
+    pairs = np.zeros(num_blocks)
+    for key_block in range(num_blocks):
+        first_key = key_block * BLOCK
+        first_run, end_run = runs.offsets[first_column + np.array([first_key, min(first_key + BLOCK, num_keys)])]
+        after_starts = _rows_from(runs.starts[first_run:end_run], num_blocks)
+        after_ends = _rows_from(runs.ends[first_run:end_run], num_blocks)
+        pairs += (after_starts - after_ends) * kept[:, key_block]
+    return pairs
+
+
+def _rows_from(first_rows: Ints, num_blocks: int) -> Ints:
+    """Return how many rows of each block lie at or after each of ``first_rows``, summed over those."""
+    block, row_in_block = np.divmod(first_rows, BLOCK)
+    begun = np.bincount(block, minlength=num_blocks + 1).cumsum()
+    return (BLOCK * begun - np.bincount(block, row_in_block, minlength=num_blocks + 1))[:-1]
 
 
 def document_bounds(mask: FlashMask) -> Ints:
@@ -38,95 +73,18 @@ def document_bounds(mask: FlashMask) -> Ints:
     Causal documents of 2 and 3 tokens give ``[0, 2, 5]``.
     """
     tokens = np.arange(mask.num_keys, dtype=np.int32)
+    bounds = (mask.starts, mask.ends) if mask.max_runs <= FEW_RUNS else column_runs(mask).first_and_last_rows()
+    first_rows, end_rows = (rows.reshape(-1, mask.num_keys) for rows in bounds)
     # The first and the last token that each key is tied to: itself, or a query that sees it.
-    first_reader = np.where(mask.ends > 0, mask.starts, tokens).min(axis=(0, 1, 2))
-    last_reader = mask.ends.max(axis=(0, 1, 2)) - 1
-    first_tied = np.minimum(first_reader, tokens)
-    last_tied = np.maximum(last_reader, tokens)
+    first_tied = tokens.copy()
+    last_tied = tokens.copy()
+    for firsts, ends in zip(first_rows, end_rows, strict=True):
+        np.minimum(first_tied, firsts, out=first_tied, where=ends > 0)
+        np.maximum(last_tied, ends - 1, out=last_tied)
 
     # A bound may lie before a token if no earlier key reaches it, and no key from it onward reaches back.
     candidates = tokens[1:]
-    reach_of_earlier_keys = np.maximum.accumulate(last_tied)[:-1]
+    reach_of_earlier_keys = np.maximum.accumulate(last_tied, out=last_tied)[:-1]
     reach_of_later_keys = np.minimum.accumulate(first_tied[::-1])[::-1][1:]
     is_bound = (reach_of_earlier_keys < candidates) & (reach_of_later_keys >= candidates)
     return np.concatenate([[0], np.flatnonzero(is_bound) + 1, [len(tokens)]])
-
-
-def needed_keys(mask: FlashMask, group_of_token: Ints) -> Needs:
-    """Return the keys that each Ulysses group needs from each other one. ``group_of_token`` is ``[tokens]``.
-
-    To stay linear in the tokens, it works on *segments*, which are consecutive tokens of one group, and on ranges of
-    keys that the same segments see. Under a causal mask:
-
-        token                     0    1    2    3    4
-        group                     0    0    1    1    0
-        segment                   0    0    1    1    2
-        segments that see it    0..2 0..2 1..2 1..2 2..2
-
-    The key ranges are {0, 1}, {2, 3} and {4}. Group 1 holds segment 1, so it needs {0, 1} from group 0.
-    Group 0 holds segment 2, so it needs {2, 3} from group 1.
-    """
-    segment_bounds = change_points(group_of_token)
-    group_of_segment = group_of_token[segment_bounds[:-1]]
-    num_segments = len(group_of_segment)
-    segment_of_token = np.arange(num_segments, dtype=np.int32).repeat(np.diff(segment_bounds))
-
-    # Each run of rows as a range of segments: [all runs of a column, keys].
-    run_starts = mask.starts.reshape(-1, mask.num_keys)
-    run_ends = mask.ends.reshape(-1, mask.num_keys)
-    first_segment = segment_of_token[run_starts]
-    end_segment = np.where(run_ends > 0, segment_of_token[run_ends - 1] + 1, 0)
-
-    # One column stands for each range of keys: [all runs of a column, key ranges].
-    range_bounds = change_points(np.vstack([first_segment, end_segment, group_of_token]))
-    first_keys = range_bounds[:-1]
-    first_segment = first_segment.take(first_keys, axis=1).astype(np.intp)
-    end_segment = end_segment.take(first_keys, axis=1)
-    owner_of_range = group_of_token[first_keys]
-
-    key_ranges = _OwnedRanges(range_bounds, owner_of_range)
-    held = key_ranges.key_sets(np.ones(len(first_keys), np.bool_))
-    seen_by_any_reader = np.zeros(len(first_keys), np.bool_)
-    by_pair = {}
-    for reader in held:
-        # A run reaches the reader if the reader's next segment, from the run's first one on, lies inside the run.
-        next_segment = _next_true(group_of_segment == reader)
-        seen = (next_segment.take(first_segment) < end_segment).any(axis=0) & (owner_of_range != reader)
-        seen_by_any_reader |= seen
-        for owner, keys in key_ranges.key_sets(seen).items():
-            by_pair[owner, reader] = keys
-    return Needs(by_pair=by_pair, by_owner=key_ranges.key_sets(seen_by_any_reader), held=held)
-
-
-def _next_true(flags: Ints) -> Ints:
-    """Return, for each index up to ``len(flags)``, the first index from there on that is True, or ``len(flags)``.
-
-    ``[False, True, False]`` gives ``[1, 1, 3, 3]``.
-    """
-    stops = np.append(np.flatnonzero(flags), len(flags)).astype(np.int32)
-    return stops.repeat(np.diff(stops, prepend=-1))
-
-
-class _OwnedRanges:
-    """The key ranges ``bounds[i] .. bounds[i + 1]``, sorted once by their owners, ``owner_of_range[i]``."""
-
-    def __init__(self, bounds: Ints, owner_of_range: Ints) -> None:
-        # NumPy sorts only narrow integers in linear time.
-        self._order = owner_of_range.astype(np.int16).argsort(kind="stable")
-        self._lengths = np.diff(bounds).astype(np.int32)[self._order]
-        self._owner_bounds = change_points(owner_of_range[self._order])
-        self._owners: list[tuple[int, TokenRanges, slice]] = []
-        for first, end in pairwise(self._owner_bounds.tolist()):
-            indices = self._order[first:end]
-            ranges = TokenRanges(starts=bounds[indices], ends=bounds[indices + 1])
-            self._owners.append((int(owner_of_range[indices[0]]), ranges, slice(first, end)))
-
-    def key_sets(self, chosen: Ints) -> dict[int, KeySet]:
-        """Return each owner's keys in the ranges that the boolean ``[ranges]`` chooses. Empty sets are left out."""
-        chosen = chosen.take(self._order)
-        sizes = np.add.reduceat(self._lengths * chosen, self._owner_bounds[:-1], dtype=np.int32).tolist()
-        return {
-            owner: KeySet(ranges=ranges, chosen_bits=np.packbits(chosen[owners_part]), size=size)
-            for (owner, ranges, owners_part), size in zip(self._owners, sizes, strict=True)
-            if size
-        }

@@ -9,7 +9,7 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from ..._core.arrays import Ints
-from ..._core.paddle_compat import empty, memory_owner
+from ..._core.paddle_compat import empty, memory_owner, off_the_host
 from ..._core.slices import join, narrow, pad, resized, split
 from ..._core.tensors import place_of
 from .base import TURNS_PER_DISTANCE, Message, Transport, Wait
@@ -40,6 +40,7 @@ class StreamTransport(Transport):
 
     def all_gather(self, tensor: Tensor, axis: int, sizes: Sequence[int]) -> Wait[list[Tensor]]:
         """Start the library's all-gather. It takes equal shapes, so the tensors are padded, and trimmed afterwards."""
+        tensor = off_the_host(tensor)  # A DataLoader yields pinned tensors, which the library refuses.
         padded = _padded(tensor, axis, max(sizes))
         if 0 in padded.shape:  # Every rank's tensor is empty, and nothing travels.
             return super().all_gather(tensor, axis, sizes)
