@@ -1,6 +1,7 @@
 """Making this package the kernel of Paddle's own attention operators."""
 
 from ._dispatch.operators import register_kernels
+from .integrations import paddleformers, paddlenlp
 
 __all__ = ["install"]
 
@@ -11,6 +12,9 @@ def install() -> None:
     That is on the CPU and on each custom device, such as ``npu``, in float32, bfloat16 and float16. A GPU keeps
     Paddle's own kernels. Afterwards Paddle's function works in dynamic and static graphs, also in modules that
     imported it earlier. It lasts as long as the process, and a second call does nothing.
+
+    PaddleNLP and PaddleFormers drop a model's scale, dropout and padding on the way to the operator. So this also does
+    what their own ``install`` functions do, whenever either is imported, before or after.
 
     Raises:
         RuntimeError: If the package was installed without a C++ compiler, or this Paddle's operators are not the ones
@@ -25,3 +29,5 @@ def install() -> None:
         [1.0, 1.5, 3.0, 3.5]
     """
     register_kernels()
+    paddleformers.install()
+    paddlenlp.install()

@@ -244,6 +244,17 @@ def fleet_topology() -> Any:
     return getattr(paddle.distributed.fleet.fleet, "_hcg", None)
 
 
+@contextmanager
+def without_fleet() -> Iterator[None]:
+    """Hide fleet's groups for a ``with`` block, so that the layers built in it take no part in any parallelism."""
+    fields = vars(paddle.distributed.fleet.fleet)
+    hidden = {"_hcg": fields.pop("_hcg")} if "_hcg" in fields else {}
+    try:
+        yield
+    finally:
+        fields.update(hidden)
+
+
 def fleet_cp_degree() -> int:
     """Return the ``cp_degree`` that ``fleet.init`` was given. Its topology forgets it without expert parallelism."""
     return getattr(paddle.distributed.fleet.fleet, "cp_degree", 1)  # Older versions of Paddle have none.

@@ -1,6 +1,6 @@
 """Makes the mask that a model's inputs describe, and reads documents and padding back out of a mask.
 
-A mask's ``starts`` and ``ends`` are ``[batch, heads, runs, keys]``: the rows from ``start`` up to ``end`` see that key.
+A mask holds runs for each key: the rows from a run's ``start`` up to its ``end`` see that key.
 """
 
 from typing import Any
@@ -11,9 +11,13 @@ from numpy.typing import NDArray
 from .._batching.documents import documents_from_mask
 from .._core.arrays import Ints
 from .._core.checks import host_array, integer_array
+from .._dispatch.mask_cache import given_mask
 from ..masks import FlashMask, families, join
+from ..masks.flashmask import column_runs
+from ..masks.intervals import FEW_RUNS
 
 INDICES = "attn_mask_startend_row_indices"
+_HIDING_SCORE = -5000  # Models add -1e4 or less, which bfloat16 rounds up a little. Its exponential is 0 in any dtype.
 
 
 def batch_mask(indices: Any, attention_mask: Any, batch: int, queries: int, keys: int) -> FlashMask:
@@ -37,6 +41,21 @@ def batch_mask(indices: Any, attention_mask: Any, batch: int, queries: int, keys
             f"got {mask.shape[0]} rows of {mask.num_queries} queries and {mask.num_keys} keys"
         )
     return mask
+
+
+def layer_mask(indices: Any, attention_mask: Any, causal: bool, queries: int, keys: int) -> FlashMask:
+    """Return the mask of an attention layer that is called outside a decoder, where a dense mask is always additive."""
+    if isinstance(indices, FlashMask):
+        return indices
+    if indices is not None:
+        array = integer_array(INDICES, indices)
+        columns = array.shape[3] if array.ndim == 4 else 1
+        is_causal = columns == 1 or (columns == 2 and causal and not _are_two_way(array, queries))
+        return given_mask(array, is_causal, None, queries, keys)
+    if attention_mask is None:
+        return given_mask(None, bool(causal), None, queries, keys)
+    visible = _visible(host_array("attention_mask", attention_mask))[..., :keys]
+    return FlashMask.from_dense(np.broadcast_to(visible, (*visible.shape[:-2], queries, keys)))
 
 
 def with_prefix(mask: FlashMask, prefix_length: int) -> FlashMask:
@@ -81,26 +100,43 @@ def numbers_documents(attention_mask: Any) -> bool:
 
 
 def _from_attention_mask(attention_mask: Any, queries: int) -> FlashMask:
-    """Return the mask of a dense ``attention_mask``, or the causal mask of a ``[batch, keys]`` one. 0 means hidden."""
+    """Return the mask of a dense ``attention_mask``, or the causal mask of a ``[batch, keys]`` one."""
     array = host_array("attention_mask", attention_mask)
-    if array.ndim not in (2, 3, 4) or (array < 0).any():
+    if array.ndim not in (2, 3, 4):
         raise ValueError(
-            "attention_mask must be [batch, keys], [batch, queries, keys] or [batch, heads, queries, keys], with 0 for "
-            f"what is hidden and nothing negative; got shape {list(array.shape)} and a least value of {array.min()}"
+            "attention_mask must be [batch, keys], [batch, queries, keys] or [batch, heads, queries, keys], "
+            f"got shape {list(array.shape)}"
         )
-    if not array.any() and (array.ndim > 2 or array.dtype.kind == "f"):
-        raise ValueError(
-            "attention_mask is 0 everywhere, which hides every key; if it is meant to be added to the scores, "
-            "pass attention_mask == 0 instead"
+    visible = _visible(array)
+    if array.ndim > 2 and not visible.any():
+        raise ValueError("attention_mask hides every key; it must be 0 or False only for what is hidden")
+    if array.ndim > 2 and array.shape[-2] == 1 < queries:  # One row for all queries marks the padding.
+        return families.causal(array.shape[-1], num_queries=queries) & FlashMask.from_dense(
+            np.broadcast_to(visible, (*array.shape[:-2], queries, array.shape[-1]))
         )
     if array.ndim > 2:
-        return FlashMask.from_dense(array != 0)
+        return FlashMask.from_dense(visible)
     if numbers_documents(array):
         cached = array.shape[1] - queries
         return FlashMask(np.maximum(_document_ends(array) - cached, 0), causal=True, num_queries=queries)
-    if array.all():
+    if visible.all():
         return families.causal(array.shape[1], num_queries=queries)
-    return FlashMask(np.where(array, queries, 0), causal=True, num_queries=queries)
+    return FlashMask(np.where(visible, queries, 0), causal=True, num_queries=queries)
+
+
+def _visible(attention_mask: NDArray[Any]) -> NDArray[np.bool_]:
+    """Return what a mask shows. One with a negative number, or of floats that are all 0, is added to the scores."""
+    is_additive = (attention_mask < 0).any() or (attention_mask.dtype.kind == "f" and not attention_mask.any())
+    if not is_additive:
+        return attention_mask != 0
+    visible = attention_mask == 0
+    others = attention_mask[~visible & ~(attention_mask <= _HIDING_SCORE)]
+    if others.size:
+        raise ValueError(
+            f"an attention_mask that is added to the scores must hold only 0 and numbers of {_HIDING_SCORE} or less, "
+            f"got {others[0]}; a model takes no other bias"
+        )
+    return visible
 
 
 def _document_ends(numbers: Ints) -> Ints:
@@ -114,7 +150,8 @@ def _document_ends(numbers: Ints) -> Ints:
 
 def last_rows(mask: FlashMask) -> Ints:
     """Return ``[batch, keys]``: one past the last row that sees each key, and 0 for padding, which none sees."""
-    return np.where(mask.ends > mask.starts, mask.ends, 0).max(axis=(1, 2))
+    _, last_ends = column_runs(mask).first_and_last_rows()
+    return last_ends.reshape(*mask.shape[:2], mask.num_keys).max(axis=1)
 
 
 def document_lengths(mask: FlashMask) -> Ints:
@@ -138,14 +175,18 @@ def _starts_document(ends: Ints) -> NDArray[np.bool_]:
 
 
 def _sees_previous_token(mask: FlashMask, real: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """Return ``[batch, length]``: whether each row of a square mask sees the last ``real`` token before it."""
+    """Return ``[batch, length]``: whether each ``real`` row of a square mask sees the last real token before it."""
     rows = np.arange(mask.num_keys)
-    last_real = np.maximum.accumulate(np.where(real, rows, 0), axis=1)
-    previous = last_real[:, None, None, :-1]
-    starts = np.take_along_axis(mask.starts, previous, axis=-1)
-    ends = np.take_along_axis(mask.ends, previous, axis=-1)
+    batch, heads, _, keys = mask.shape
+    # A real key's reader is the next real row. Rows of padding in between are never asked about.
+    next_real = np.minimum.accumulate(np.where(real, rows, keys)[:, ::-1], axis=1)[:, ::-1]
+    readers = np.concatenate([next_real[:, 1:], np.full((batch, 1), keys)], axis=1)
     sees = np.zeros(real.shape, bool)
-    sees[:, 1:] = ((starts <= rows[1:]) & (rows[1:] < ends)).any(axis=(1, 2))
+    for runs in column_runs(mask).parts():
+        batch_row = runs.column // (heads * keys)
+        reader = readers[batch_row, runs.column % keys]
+        inside = (runs.start <= reader) & (reader < runs.end)
+        sees[batch_row[inside], reader[inside]] = True
     return sees
 
 
@@ -160,8 +201,20 @@ def has_branches(mask: FlashMask) -> bool:
     return bool((real & ~_starts_document(ends) & ~_sees_previous_token(mask, real)).any())
 
 
+def skips_cached_tokens(mask: FlashMask) -> bool:
+    """Return whether a new token sees no later key, and skips one between the first that it sees and its own."""
+    visible = mask.to_dense()
+    own_column = np.arange(mask.num_queries) + mask.num_keys - mask.num_queries
+    if (visible & (np.arange(mask.num_keys) > own_column[:, None])).any():
+        return False
+    seen = visible.sum(axis=-1)
+    return bool(((seen > 0) & (seen < own_column + 1 - visible.argmax(axis=-1))).any())
+
+
 def is_plain_causal(mask: FlashMask) -> bool:
     """Return whether each real token sees just the keys up to its own, so that causal attention needs no mask."""
+    if mask.max_runs > FEW_RUNS:
+        return False
     cached = mask.num_keys - mask.num_queries
     real = (last_rows(mask) > 0)[:, None]
     real_rows = real.sum(axis=-1, keepdims=True) - cached

@@ -21,6 +21,7 @@ from .batches import INDICES, batch_mask, document_lengths
 from .decoders import DecoderHook, context_parallel_size, token_shape
 from .library import Library
 from .patches import HookedCall, hooks_of, replaced
+from .pipelines import StageHook
 from .sharding import ShardedModel, Sharding
 from .token_mean import TokenMeanStep
 
@@ -92,7 +93,6 @@ class Callback:
 
     def _check_arguments(self, args: Any) -> None:
         """Raise a ValueError for training arguments that only this library has, and that we can't serve."""
-        raise NotImplementedError
 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, *, model: Any, train_dataloader: Any, **_: Any
@@ -118,6 +118,8 @@ class Callback:
 
     def _start_sharing(self, args: Any, model: nn.Layer) -> None:
         """Make each language model inside ``model`` train on this rank's share of every row."""
+        if any(hooks_of(model, StageHook)):
+            raise ValueError("context parallelism can't be combined with pipeline parallelism; use one of the two")
         stages = [option.value for option in args.sharding if option.value in ("stage2", "stage3")]
         if stages:
             raise ValueError(

@@ -1,7 +1,7 @@
 """The hooks around a decoder's forward pass. They make its mask, and allow nothing to ignore it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -17,14 +17,22 @@ from .batches import (
     batch_mask,
     has_branches,
     index_columns,
+    is_plain_causal,
     numbers_documents,
     positions_cross_mask,
+    skips_cached_tokens,
     with_prefix,
 )
-from .passes import ForwardPass, PrefixedPass
+from .passes import CachedBranchesPass, ForwardPass, PrefixedPass
 from .patches import HookedCall
 
 NO_STATIC_GRAPH = "to_static is not supported, as each batch's mask is made on the host; use the dynamic model"
+
+
+class IndicesAsMask(NamedTuple):
+    """Carries indices in the ``attention_mask`` argument, through a model that has no argument for them."""
+
+    indices: Any
 
 
 class DecoderHook:
@@ -35,15 +43,15 @@ class DecoderHook:
     Attributes:
         decoder: The layer that it wraps.
         backend: The backend that the model was enabled with.
-        unmasked_layer: The name of a layer elsewhere in the model that mixes tokens and takes no mask of ours.
+        packing_fault: Why a layer elsewhere in the model rules out packed batches, if one does.
         indexed_passes: How many passes have come with indices.
         position_checks: A model's own refusals. Each is called with a batch's ``[batch or 1, length]`` positions, its
             mask, and whether it came with indices.
     """
 
-    def __init__(self, decoder: nn.Layer, *, unmasked_layer: str | None, backend: str | None) -> None:
+    def __init__(self, decoder: nn.Layer, *, packing_fault: str | None, backend: str | None) -> None:
         self.decoder = decoder
-        self.unmasked_layer = unmasked_layer
+        self.packing_fault = packing_fault
         self.backend = backend
         self.indexed_passes = 0
         self.position_checks: list[Callable[[Ints, FlashMask, bool], None]] = []
@@ -53,9 +61,9 @@ class DecoderHook:
         if not paddle.in_dynamic_mode():
             raise ValueError(NO_STATIC_GRAPH)
         arguments = call.arguments
+        self.index_documents(arguments)
         if not isinstance(arguments.get(INDICES), ForwardPass):
             self._refuse_unshared_sequence()
-            self.index_documents(arguments)
             arguments[INDICES] = self.read(arguments)
         forward_pass = arguments[INDICES]
         arguments["attention_mask"] = None  # With indices and no attention_mask, the models build no dense mask.
@@ -70,12 +78,17 @@ class DecoderHook:
 
     def index_documents(self, arguments: dict[str, Any]) -> None:
         """Put indices in place of an ``attention_mask`` that numbers documents, which some models cast or add up."""
+        if isinstance(arguments.get("attention_mask"), IndicesAsMask):
+            arguments[INDICES] = arguments["attention_mask"].indices
+            arguments["attention_mask"] = None
         if arguments.get(INDICES) is None and numbers_documents(arguments.get("attention_mask")):
             arguments[INDICES] = self.read(arguments).mask
             arguments["attention_mask"] = None
 
     def read(self, arguments: dict[str, Any]) -> ForwardPass:
         """Return the mask and the positions that a model's arguments describe."""
+        if isinstance(arguments.get("attention_mask"), IndicesAsMask):
+            self.index_documents(arguments)
         batch, length = token_shape(arguments)
         cached = cached_tokens(arguments.get("past_key_values"))
         indices = arguments.get(INDICES)
@@ -84,17 +97,17 @@ class DecoderHook:
         prefix_length = cached if indices is not None and index_columns(indices) == length else 0
         mask = batch_mask(indices, arguments.get("attention_mask"), batch, length, cached + length - prefix_length)
         self.indexed_passes += indices is not None
-        if indices is not None and self.unmasked_layer:
-            raise ValueError(
-                f"this batch has {INDICES}, but the model's {self.unmasked_layer} would mix its documents "
-                "whatever the attention does; give this model padded batches"
-            )
+        if indices is not None and self.packing_fault and not is_plain_causal(mask):
+            raise packing_error(self.packing_fault)
         if prefix_length:
             return PrefixedPass(with_prefix(mask, prefix_length))
+        given_by_row = indices is not None or np.ndim(arguments.get("attention_mask")) > 2
+        if cached and given_by_row and has_window(self.decoder.config) and skips_cached_tokens(mask):
+            return CachedBranchesPass(mask)
         if positions is None or cached:
             return ForwardPass(mask)
         positions = np.atleast_2d(integer_array("position_ids", positions))
-        if positions.ndim == 3 and len(positions) == POSITION_AXES:
+        if positions.ndim == 3 and len(positions) >= POSITION_AXES:  # Some models put the text's positions in front.
             # Within an image, single axes go back to 0. All three are 0 only at a document's first token.
             positions = positions.max(axis=0)
         branch_positions = None
@@ -145,6 +158,17 @@ class WrapperHook:
 
     def _indexed_passes(self) -> int:
         return sum(decoder.indexed_passes for decoder in self.decoders)
+
+
+def packing_error(fault: str) -> ValueError:
+    """Return the error for a packed batch that reached a model with this fault."""
+    return ValueError(f"this model takes no packed batch, because {fault}; give it padded batches")
+
+
+def has_window(config: Any) -> bool:
+    """Return whether any layer of the model with this config has a sliding window."""
+    layer_types = getattr(config, "layer_types", None) or ()
+    return getattr(config, "sliding_window", None) is not None and "sliding_attention" in layer_types
 
 
 def token_shape(arguments: dict[str, Any]) -> tuple[int, int]:

@@ -3,19 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
-from typing import NamedTuple
 
 from paddle import nn
-
-
-class Family(NamedTuple):
-    """The names of a model's classes in ``<library>.transformers.<package>.modeling``."""
-
-    package: str
-    decoder: str
-    attention: str
-    language_model: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,13 +15,17 @@ class Quirk:
         package: The class lives in ``<library>.transformers.<package>.modeling``.
         class_name: Its name. Subclasses have the quirk too.
         check: ``check(layer)`` raises a ValueError for a setting that we can't serve. It runs before anything changes.
-        mend: ``mend(layer, model)`` changes the layer, once the whole ``model`` has its usual hooks. It makes its
-            changes with the functions of `patches`, so that ``disable`` undoes them.
+        repair: ``repair(layer, model)`` mends a fault that the layer has with its own attention too. It runs before
+            the hooks are put on, and the probe's reference gets it as well.
+        mend: ``mend(layer, model)`` changes the layer, once the whole ``model`` has its usual hooks.
+
+    The last two make their changes with the functions of `patches`, so that ``disable`` undoes them.
     """
 
     package: str
     class_name: str
     check: Callable[[nn.Layer], None] | None = None
+    repair: Callable[[nn.Layer, nn.Layer], None] | None = None
     mend: Callable[[nn.Layer, nn.Layer], None] | None = None
 
 
@@ -41,23 +34,15 @@ class Library(ABC):
 
     Attributes:
         name: The name of its Python package.
-        version: The release that is served.
-        families: The models that are served.
         quirks: What single model classes need.
         drops_zero_losses: Whether its mean loss leaves out every token whose loss has rounded to 0.
     """
 
-    name: str
-    version: str
     drops_zero_losses: bool
 
-    def __init__(self, *, families: tuple[Family, ...], quirks: tuple[Quirk, ...]) -> None:
-        self.families = families
+    def __init__(self, name: str, quirks: tuple[Quirk, ...]) -> None:
+        self.name = name
         self.quirks = quirks
-
-    @abstractmethod
-    def route_decoder(self, decoder: nn.Layer, backend: str | None) -> None:
-        """Make each layer of a decoder call our attention, with the `LayerSettings` that its config asks for."""
 
     @abstractmethod
     def ignores_indices(self, model: nn.Layer) -> bool:
@@ -67,24 +52,19 @@ class Library(ABC):
     def is_token_mean_loss(self, layer: nn.Layer) -> bool:
         """Return whether this layer is the library's cross-entropy, which takes the mean over a batch's labels."""
 
-    def mend_loss(self, criterion: nn.Layer) -> None:  # noqa: B027
-        """Make the library's cross-entropy give 0 for a batch with no label, if it does not already."""
+    def mend_loss(self, layer: nn.Layer) -> None:  # noqa: B027
+        """Make a layer give 0 for a batch with no label, if it is the library's cross-entropy and does not already."""
 
-    def is_a(self, layer: nn.Layer, package: str, class_name: str) -> bool:
-        """Return whether the layer is an instance of one of the library's model classes, without importing it."""
-        wanted = (f"{self.name}.transformers.{package}.modeling", class_name)
-        return any((kind.__module__, kind.__name__) == wanted for kind in type(layer).__mro__)
+    def is_model(self, layer: nn.Layer) -> bool:
+        """Return whether the layer is one of the library's ``PretrainedModel`` classes, or of a subclass."""
+        return _is_a(layer, f"{self.name}.transformers.model_utils", "PretrainedModel")
 
     def quirks_of(self, layer: nn.Layer) -> list[Quirk]:
         """Return the quirks of this layer's class."""
-        return [quirk for quirk in self.quirks if self.is_a(layer, quirk.package, quirk.class_name)]
+        prefix = f"{self.name}.transformers"
+        return [quirk for quirk in self.quirks if _is_a(layer, f"{prefix}.{quirk.package}.modeling", quirk.class_name)]
 
-    def check_version(self) -> None:
-        """Raise a ValueError unless the installed release is the one that is served."""
-        installed = import_module(self.name).__version__
-        # Builds from the development branch add ".post" and a date to the last release's number.
-        if installed.partition(".post")[0] != self.version:
-            raise ValueError(
-                f"{self.name} {installed} is not supported, as its models may treat masks otherwise than "
-                f"{self.version} does; run pip install {self.name}=={self.version}"
-            )
+
+def _is_a(layer: nn.Layer, module: str, class_name: str) -> bool:
+    """Return whether the layer is an instance of a class, without importing that class."""
+    return any(kind.__name__ == class_name and kind.__module__ == module for kind in type(layer).__mro__)

@@ -1,39 +1,72 @@
 """The hooks on a library's own classes, for the faults that lie outside an enabled model.
 
-They are put in place by the first `enable`, and stay for the rest of the process. A Trainer whose model is not enabled
-runs as before, and so does any model until it is given packed indices that it would ignore.
+They are put in place by the first `enable` or `install`, as each class is imported, and stay for the rest of the
+process. Without `install`, a Trainer whose model is not enabled runs as before, and so does any model until it is given
+packed indices that it would ignore.
 """
 
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, wraps
-from importlib import import_module
+from functools import cache, partial, wraps
+from types import ModuleType
 from typing import Any
 
 import paddle
 from paddle import nn
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from ..collator import FlashMaskCollator
-from .batches import INDICES, batch_mask, is_plain_causal
-from .callback import train_with_callback
-from .decoders import DecoderHook, cached_tokens, token_shape
+from .batches import INDICES
+from .callback import Callback, train_with_callback
+from .decoders import DecoderHook, context_parallel_size
 from .evaluation import evaluate_by_sample
+from .imports import when_imported
 from .library import Library
-from .models import enable_model
-from .patches import HookedCall, hooks_of
+from .models import enable_model, enable_unless_settled
+from .patches import HookedCall, hooks_of, layers
+from .refusals import check_batch, keeps_tokens_apart
+from .routes import fleet, registry
+from .structure import calls_the_operator
+
+_installed: dict[Library, type[Callback]] = {}
+"""The libraries whose every model is enabled at its first use, each with its ``FlashMaskCallback`` class."""
 
 # With one of these, a DPO loss reads response_indexs otherwise than as columns of the row.
 _SPARSE_LABEL_SETTINGS = ("use_filtered_label_loss", "use_sparse_head_and_loss_fn")
 
 
+def install_library(library: Library, callback_class: type[Callback]) -> None:
+    """Have every model of the library enabled at its first use, whether or not the library is imported yet."""
+    _installed[library] = callback_class
+    hook_library(library)
+    _mend_operator_calls(library)
+
+
+@cache
+def _mend_operator_calls(library: Library) -> None:
+    """Mend the shared code that drops a layer's settings on the way to Paddle's operator, once."""
+    interface = f"{library.name}.nn.attention.interface"
+    when_imported(interface, lambda module: registry.mend_flashmask_entry(module.ALL_ATTENTION_FUNCTIONS))
+    when_imported(f"{library.name}.{fleet.MODULE}", fleet.route_class)
+
+
 @cache
 def hook_library(library: Library) -> None:
     """Hook the library's ``Trainer`` and ``PretrainedModel`` classes, once."""
-    trainer_class = import_module(f"{library.name}.trainer").Trainer
-    _hook_trainer_method(library, trainer_class, "train", train_with_callback)
-    _hook_trainer_method(library, trainer_class, "evaluation_loop", evaluate_by_sample)
-    _guard_models(library, import_module(f"{library.name}.transformers.model_utils").PretrainedModel)
+    when_imported(f"{library.name}.trainer.trainer", partial(_hook_trainer, library))
+    when_imported(f"{library.name}.transformers.model_utils", partial(_hook_models, library))
+
+
+def _hook_trainer(library: Library, module: ModuleType) -> None:
+    _hook_trainer_method(library, module.Trainer, "train", train_with_callback)
+    _hook_trainer_method(library, module.Trainer, "evaluation_loop", evaluate_by_sample)
+
+
+def _enable_if_installed(library: Library, model: Any) -> None:
+    """Enable a model that nobody has enabled or disabled, after `install_library`. A GPU keeps Paddle's kernel."""
+    if library in _installed and isinstance(model, nn.Layer) and not paddle.get_device().startswith("gpu"):
+        enable_unless_settled(model, library)
 
 
 def _hook_trainer_method(
@@ -44,13 +77,14 @@ def _hook_trainer_method(
 
     @wraps(method)
     def hooked(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        _enable_if_installed(library, trainer.model)
         decoder_hook = _decoder_hook(trainer.model)
         if decoder_hook is None:
             return method(trainer, *args, **kwargs)
         _enable_reference_model(library, trainer, decoder_hook.backend)
         _check_preference_layout(trainer)
-        if library.is_token_mean_loss(trainer.criterion):
-            library.mend_loss(trainer.criterion)
+        _add_missing_callback(library, trainer)
+        library.mend_loss(trainer.criterion)
         return around(trainer, HookedCall(method, inspect.signature(method).bind(trainer, *args, **kwargs)))
 
     setattr(trainer_class, name, hooked)
@@ -61,11 +95,18 @@ def _decoder_hook(model: Any) -> DecoderHook | None:
     return next(hooks_of(model, DecoderHook), None) if isinstance(model, nn.Layer) else None
 
 
+def _add_missing_callback(library: Library, trainer: Any) -> None:
+    """Give a Trainer the callback that runs context parallelism, if its own setting asks for that after `install`."""
+    has_callback = any(isinstance(callback, Callback) for callback in trainer.callback_handler.callbacks)
+    if library in _installed and context_parallel_size() > 1 and not has_callback:
+        trainer.add_callback(_installed[library]())
+
+
 def _enable_reference_model(library: Library, trainer: Any, backend: str | None) -> None:
     """Enable a preference Trainer's reference model, which gets the same batches as the model in training."""
     reference = getattr(trainer, "ref_model", None)
     if isinstance(reference, nn.Layer) and _decoder_hook(reference) is None:
-        # A model that enable() refuses may still read indices by itself. If it doesn't, _guard_models stops it.
+        # A model that enable() refuses may still read indices by itself. If it doesn't, _hook_models stops it.
         with suppress(ValueError):
             enable_model(reference, library, backend)
 
@@ -86,12 +127,14 @@ def _check_preference_layout(trainer: Any) -> None:
         )
 
 
-def _guard_models(library: Library, model_class: type) -> None:
-    """Make each of the library's models refuse packed indices that it would ignore."""
-    call_model = model_class.__call__
+def _hook_models(library: Library, module: ModuleType) -> None:
+    """Make each of the library's models refuse packed indices that it would ignore, unless `install` enables it."""
+    call_model = module.PretrainedModel.__call__
 
     @wraps(call_model)
     def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
+        _enable_if_installed(library, model)
+        check_batch(model, args, kwargs)
         if kwargs.get(INDICES) is not None and _would_leak(library, model, args, kwargs):
             raise ValueError(
                 f"this {type(model).__name__} is not enabled and would ignore {INDICES}, so packed documents would "
@@ -99,13 +142,20 @@ def _guard_models(library: Library, model_class: type) -> None:
             )
         return call_model(model, *args, **kwargs)
 
-    model_class.__call__ = guarded  # type: ignore[method-assign]
+    def run_stage(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
+        # Fleet runs a pipeline's forward without calling the layer. An enabled one has a forward of its own.
+        was_stock = "forward" not in vars(pipeline)
+        _enable_if_installed(library, pipeline)
+        if was_stock and "forward" in vars(pipeline):
+            return pipeline.forward(*args, **kwargs)
+        return PipelineLayer.forward(pipeline, *args, **kwargs)
+
+    module.PretrainedModel.__call__ = guarded
+    module.PipelinePretrainedModel.forward = wraps(PipelineLayer.forward)(run_stage)
 
 
 def _would_leak(library: Library, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Return whether the call's indices keep tokens apart, and the model's attention would not read them."""
     if not paddle.in_dynamic_mode() or not library.ignores_indices(model) or _decoder_hook(model):
         return False
-    batch, length = token_shape({"input_ids": args[0] if args else None} | kwargs)
-    keys = cached_tokens(kwargs.get("past_key_values")) + length
-    return not is_plain_causal(batch_mask(kwargs[INDICES], None, batch, length, keys))
+    return not any(map(calls_the_operator, layers(model))) and keeps_tokens_apart(args, kwargs)

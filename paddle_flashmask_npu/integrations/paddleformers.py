@@ -4,38 +4,65 @@ from typing import Any
 
 from paddle import nn
 
+from .._dispatch.operators import register_kernels
 from .adapters.paddleformers import PaddleFormersAdapter
 from .callback import Callback
-from .library import Family
-from .library_hooks import hook_library
+from .library import Library
+from .library_hooks import hook_library, install_library
 from .models import disable_model, enable_model
+from .patches import layers
 from .quirks.paddleformers import QUIRKS
 
-__all__ = ["FlashMaskCallback", "disable", "enable"]
+__all__ = ["FlashMaskCallback", "disable", "enable", "install"]
 
-_FAMILIES = (
-    Family("llama", "LlamaModel", "LLamaAttention", "LlamaForCausalLM"),
-    Family("ernie4_5", "Ernie4_5Model", "Ernie4_5Attention", "Ernie4_5ForCausalLM"),
-    Family("gemma3_text", "Gemma3TextModel", "Gemma3Attention", "Gemma3ForCausalLM"),
-    Family("gpt_oss", "GptOssModel", "GptOssAttention", "GptOssForCausalLM"),
-    Family("phi3", "Phi3Model", "Phi3Attention", "Phi3ForCausalLM"),
-    Family("paddleocr_vl", "Ernie4_5Model", "Ernie4_5Attention", "PaddleOCRVLForConditionalGeneration"),
-)
-_LIBRARY = PaddleFormersAdapter(families=_FAMILIES, quirks=QUIRKS)
+_LIBRARY = PaddleFormersAdapter("paddleformers", QUIRKS)
+_LIBRARIES = (_LIBRARY, PaddleFormersAdapter("paddlefleet", QUIRKS))  # PaddleFleet has taken it in.
+
+
+def install() -> None:
+    """Give Paddle's operators our kernels, and `enable` every PaddleFormers model in the process at its first use.
+
+    That includes reference and reward models, and the stock ``flashmask`` setting then works. A Trainer's own
+    setting for context parallelism needs no callback. It can be called before or after PaddleFormers is imported, and
+    lasts as long as the process. On a GPU it leaves the models to Paddle's own kernel.
+
+    Raises:
+        RuntimeError: If Paddle's operators can't be given our kernels, as in `paddle_flashmask_npu.install`.
+
+    Example:
+        The second of two packed documents gets the logits that it has alone.
+
+        >>> from paddle_flashmask_npu.integrations.paddleformers import install
+        >>> install()
+        >>> from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
+        >>> sizes = dict(vocab_size=16, hidden_size=16, intermediate_size=16, num_attention_heads=2)
+        >>> model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, fuse_rms_norm=False))
+        >>> batch = fm.FlashMaskCollator("paddleformers")([[3, 4, 5], [6, 7]])
+        >>> packed = model(**{name: paddle.to_tensor(array) for name, array in batch.items()}, return_dict=True)
+        >>> alone = model(paddle.to_tensor([[6, 7]]), return_dict=True)
+        >>> np.allclose(packed.logits[:, 3:].numpy(), alone.logits.numpy(), atol=1e-5)
+        True
+    """
+    register_kernels()
+    for library in _LIBRARIES:
+        install_library(library, FlashMaskCallback)
 
 
 def enable(model: nn.Layer, *, backend: str | None = None) -> None:
     """Route this model's attention to FlashMask, until `disable`. Its config stays as it is.
 
+    A small copy of the model is tried out first. If packed documents would not stay apart, the model keeps its own
+    attention, and raises an error that names the layer when it gets a packed batch.
+
     A Trainer that holds the model evaluates a packed row sample by sample, and enables its reference model too. Other
     models keep their own attention, but raise an error for packed indices that they would ignore.
 
     Args:
-        model: A model that docs/trainers.md lists, or any layer that holds one, such as a LoRA, reward or value model.
+        model: One of the library's models, or any layer that holds one, such as a LoRA, reward or value model.
         backend: The name of the backend that computes attention, as in `flashmask_attention`.
 
     Raises:
-        ValueError: If the model, one of its settings or the library's version is not supported. Nothing is changed.
+        ValueError: If the layer holds none of the library's models, or a setting is not supported. Nothing is changed.
         TypeError: If ``model`` is not a layer.
 
     Example:
@@ -54,8 +81,14 @@ def enable(model: nn.Layer, *, backend: str | None = None) -> None:
         >>> np.allclose(packed.logits[:, 3:].numpy(), alone.logits.numpy(), atol=1e-5)
         True
     """
-    enable_model(model, _LIBRARY, backend)
-    hook_library(_LIBRARY)
+    library = _library_of(model)
+    enable_model(model, library, backend)
+    hook_library(library)
+
+
+def _library_of(model: nn.Layer) -> Library:
+    """Return the library under the name that this model's classes know it by."""
+    return next((library for library in _LIBRARIES if any(map(library.is_model, layers(model)))), _LIBRARY)
 
 
 def disable(model: nn.Layer) -> None:
@@ -128,9 +161,7 @@ class FlashMaskCallback(Callback):
 
     def _check_arguments(self, args: Any) -> None:
         """Refuse the kinds of parallelism that an enabled model can't take part in."""
-        if args.pipeline_model_parallel_size > 1:
-            raise ValueError(f"pipeline_model_parallel_size must be 1, got {args.pipeline_model_parallel_size}")
-        if args.context_parallel_size > 1:
+        if getattr(args, "context_parallel_size", 1) > 1:
             raise ValueError(
                 f"context_parallel_size={args.context_parallel_size} is for PaddleFleet models; "
                 f"for context parallelism with this one, set sep_parallel_size={args.context_parallel_size} instead"

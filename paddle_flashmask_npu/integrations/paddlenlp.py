@@ -8,21 +8,17 @@ from typing import Any
 from paddle import nn
 
 from .. import padding, pylayers
+from .._dispatch.operators import register_kernels
 from .adapters.paddlenlp import PaddleNLPAdapter
 from .callback import Callback
-from .library import Family
-from .library_hooks import hook_library
+from .library_hooks import hook_library, install_library
 from .models import disable_model, enable_model
 from .patches import replace, restore
 from .quirks.paddlenlp import QUIRKS
 
-__all__ = ["FlashMaskCallback", "disable", "enable", "replace_bert_padding", "restore_bert_padding"]
+__all__ = ["FlashMaskCallback", "disable", "enable", "install", "replace_bert_padding", "restore_bert_padding"]
 
-_FAMILIES = (
-    Family("llama", "LlamaModel", "LlamaAttention", "LlamaForCausalLM"),
-    Family("qwen2", "Qwen2Model", "Qwen2Attention", "Qwen2ForCausalLM"),
-)
-_LIBRARY = PaddleNLPAdapter(families=_FAMILIES, quirks=QUIRKS)
+_LIBRARY = PaddleNLPAdapter("paddlenlp", QUIRKS)
 _BERT_PADDING = "paddlenlp.rl.utils.bert_padding"
 _PADDING_FUNCTIONS: tuple[Callable[..., Any], ...] = (
     pylayers.index_first_axis,
@@ -34,18 +30,49 @@ _PADDING_FUNCTIONS: tuple[Callable[..., Any], ...] = (
 )
 
 
+def install() -> None:
+    """Give Paddle's operators our kernels, and `enable` every PaddleNLP model in the process at its first use.
+
+    That includes reference and reward models, and ``use_flash_attention`` with ``flash_mask`` then works. A Trainer's
+    own setting for context parallelism needs no callback. It can be called before or after PaddleNLP is imported, and
+    lasts as long as the process. On a GPU it leaves the models to Paddle's own kernel.
+
+    Raises:
+        RuntimeError: If Paddle's operators can't be given our kernels, as in `paddle_flashmask_npu.install`.
+
+    Example:
+        The second of two packed documents gets the logits that it has alone.
+
+        >>> from paddle_flashmask_npu.integrations.paddlenlp import install
+        >>> install()
+        >>> from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
+        >>> sizes = dict(vocab_size=16, hidden_size=16, intermediate_size=16, num_attention_heads=2)
+        >>> model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1))
+        >>> batch = fm.FlashMaskCollator("paddlenlp")([[3, 4, 5], [6, 7]])
+        >>> packed = model(**{name: paddle.to_tensor(array) for name, array in batch.items()}, return_dict=True)
+        >>> alone = model(paddle.to_tensor([[6, 7]]), return_dict=True)
+        >>> np.allclose(packed.logits[:, 3:].numpy(), alone.logits.numpy(), atol=1e-5)
+        True
+    """
+    register_kernels()
+    install_library(_LIBRARY, FlashMaskCallback)
+
+
 def enable(model: nn.Layer, *, backend: str | None = None) -> None:
     """Route this model's attention to FlashMask, until `disable`. Its config stays as it is.
+
+    A small copy of the model is tried out first. If packed documents would not stay apart, the model keeps its own
+    attention, and raises an error that names the layer when it gets a packed batch.
 
     A Trainer that holds the model evaluates a packed row sample by sample, and enables its reference model too. Other
     models keep their own attention, but raise an error for packed indices that they would ignore.
 
     Args:
-        model: A Llama or Qwen2 model, or any layer that holds one, such as a LoRA, reward or value model.
+        model: One of the library's models, or any layer that holds one, such as a LoRA, reward or value model.
         backend: The name of the backend that computes attention, as in `flashmask_attention`.
 
     Raises:
-        ValueError: If the model, one of its settings or the library's version is not supported. Nothing is changed.
+        ValueError: If the layer holds none of the library's models, or a setting is not supported. Nothing is changed.
         TypeError: If ``model`` is not a layer.
 
     Example:
@@ -136,11 +163,6 @@ class FlashMaskCallback(Callback):
 
     _library = _LIBRARY
 
-    def _check_arguments(self, args: Any) -> None:
-        """Refuse the kinds of parallelism that an enabled model can't take part in."""
-        if args.pipeline_parallel_degree > 1:
-            raise ValueError(f"pipeline_parallel_degree must be 1, got {args.pipeline_parallel_degree}")
-
 
 def replace_bert_padding() -> None:
     """Put our padding functions in ``paddlenlp.rl.utils.bert_padding``, until `restore_bert_padding`.
@@ -196,5 +218,5 @@ def _bert_padding() -> ModuleType:
         if not _BERT_PADDING.startswith(str(error.name)):
             raise
         raise ValueError(
-            f"{_BERT_PADDING} is not installed; PaddleNLP has it on its development branch, not in {_LIBRARY.version}"
+            f"{_BERT_PADDING} is not installed; PaddleNLP has it on its development branch, not in 3.0.0b4"
         ) from None

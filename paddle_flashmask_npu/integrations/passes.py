@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+import paddle
 from paddle import Tensor
 
 from .._core.arrays import Ints
@@ -11,8 +13,6 @@ from .._dispatch.mask_cache import given_mask
 from .._dispatch.prepare import prepare
 from ..masks import FlashMask
 from ..masks.positions import Positions, whole_positions
-
-NEEDS_DECODER = "an enabled attention layer gets its mask from its decoder; call that, not the layer"
 
 
 @dataclass(kw_only=True)
@@ -40,6 +40,9 @@ class ForwardPass:
     The models hand that argument to each layer unread, and recompute keeps it for backward. So every layer shares one
     mask, and several passes can be under way at once.
 
+    A few models slice or copy the indices on the way, or write a window into them token by token. To those, a pass
+    looks like indices of no tokens, so there is nothing to change. The layer's window is applied in `attention`.
+
     Attributes:
         mask: The mask over all of the pass's tokens, before any layer's window.
         position_count: The largest position plus one, where the pass needs its own rotary table.
@@ -47,6 +50,11 @@ class ForwardPass:
             in these, so that one answer does not push the prompt out of the next one's view.
         served: The numbers of the layers that have used the mask.
     """
+
+    shape = (0, 0, 0, 1)
+    ndim = 4
+    dtype = paddle.int32
+    __iter__ = None  # Or Python would take __getitem__ for an endless sequence.
 
     def __init__(
         self, mask: FlashMask, *, position_count: int | None = None, branch_positions: Ints | None = None
@@ -56,6 +64,13 @@ class ForwardPass:
         self.branch_positions = branch_positions
         self.served: set[int] = set()
         self._windowed_masks: dict[int | None, FlashMask] = {None: mask}
+
+    def __getitem__(self, index: object) -> "ForwardPass":
+        return self
+
+    def clone(self) -> "ForwardPass":
+        """Return this pass, which needs no copy."""
+        return self
 
     def windowed_mask(self, window_size: int | None) -> FlashMask:
         """Return the mask of the layers with this window. They all get the same object, and so share its tiles."""
@@ -105,6 +120,30 @@ class ForwardPass:
             return mask
         # A sliding layer's cache has let go of its oldest keys.
         return mask.derived(("newest keys", keys), lambda: mask.slice(columns=slice(-keys, None)))
+
+
+class CachedBranchesPass(ForwardPass):
+    """A cached pass in which new tokens skip earlier ones, as where several answers go on from one prompt.
+
+    The cached tokens' positions are not known. But a token sees just those that come before it in its own answer, so a
+    window counts the keys that it sees: of ``p p a a b``, with a window of 2, the ``b`` keeps ``p p`` and itself.
+    """
+
+    def windowed_mask(self, window_size: int | None) -> FlashMask:
+        if window_size is not None and window_size not in self._windowed_masks:
+            visible = self.mask.to_dense()
+            keys_from_here_on = np.cumsum(visible[..., ::-1], axis=-1, dtype=np.int32)[..., ::-1]
+            self._windowed_masks[window_size] = FlashMask.from_dense(visible & (keys_from_here_on <= window_size + 1))
+        return self._windowed_masks[window_size]
+
+    def _layer_mask(self, layer: LayerSettings, keys: int) -> FlashMask:
+        mask = super()._layer_mask(layer, keys)
+        if mask.visible_pairs != self.windowed_mask(layer.window_size).visible_pairs:
+            raise ValueError(
+                "a sliding layer's cache has let go of keys that are still in an answer's window, as other answers "
+                "took their room; pass a cache that keeps every key, such as DynamicCache() without a config"
+            )
+        return mask
 
 
 class PrefixedPass(ForwardPass):

@@ -43,8 +43,10 @@ def test_an_attention_mask_that_numbers_documents_keeps_them_apart(seed, queries
 @pytest.mark.parametrize(
     ("attention_mask", "message"),
     [
-        (np.zeros((1, 1, 3, 3), np.float32), "0 everywhere"),
-        (np.zeros((1, 3), np.float32), "0 everywhere"),
+        (np.zeros((1, 1, 3, 3), bool), "hides every key"),
+        (np.full((1, 1, 3, 3), -np.inf), "hides every key"),
+        (np.array([[[0, -1e9, -0.5]] * 3]), "takes no other bias"),
+        (np.array([[[0, -1e9, 1]] * 3]), "takes no other bias"),
         ([[1, 2, 1]], "must lie together"),
     ],
 )
@@ -116,3 +118,14 @@ def test_importing_the_hooks_loads_neither_trainer():
         "sys.exit(bool({'paddlenlp', 'paddleformers'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
+
+
+@pytest.mark.parametrize("hidden", [-1e4, -1e9, np.finfo(np.float32).min, -np.inf])
+def test_additive_masks_of_any_contents(hidden):
+    visible = np.random.default_rng(0).random((2, 3, 20, 20)) < 0.5
+    additive = np.where(visible, 0, hidden).astype(np.float32)
+    np.testing.assert_array_equal(batches.batch_mask(None, additive, 2, 20, 20).to_dense(), visible)
+    assert batches.batch_mask(None, np.zeros((2, 1, 1, 20), np.float32), 2, 1, 20).to_dense().all()
+    expected = reference.window(20, 20, None, 0) & visible[:, :1, :1]
+    for padding in (additive[:, 0, 0], additive[:, :1, :1]):
+        np.testing.assert_array_equal(batches.batch_mask(None, padding, 2, 20, 20).to_dense(), expected)

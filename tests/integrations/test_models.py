@@ -48,7 +48,8 @@ def masks_used(monkeypatch):
     used, attend = [], passes.attend
 
     def watched(operands, params, backend):
-        used.append(params.mask)
+        if backend != "portable":  # The probe runs on that one.
+            used.append(params.mask)
         return attend(operands, params, backend)
 
     monkeypatch.setattr(passes, "attend", watched)

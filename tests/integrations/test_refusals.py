@@ -9,6 +9,7 @@ import pytest
 
 import paddle_flashmask_npu as fm
 
+from . import catalog
 from .trainers import (
     INDICES,
     IS_NLP,
@@ -21,9 +22,10 @@ from .trainers import (
     hooks,
     logits,
     logits_alone,
-    only_paddleformers,
     only_paddlenlp,
     packed,
+    pad,
+    tensors,
     tiny_config,
     tiny_model,
     train,
@@ -44,40 +46,26 @@ class Wrapper(paddle.nn.Layer):
         return self.parts[0](input_ids)
 
 
-def unsupported_model():
-    sizes = {"vocab_size": 16, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    package, stem = ("mistral", "Mistral") if IS_NLP else ("qwen2_5_vl", "Qwen2_5_VLText")
-    config = getattr(import_module(f"{NAME}.transformers.{package}.configuration"), f"{stem}Config")
-    model = getattr(import_module(f"{NAME}.transformers.{package}.modeling"), f"{stem}Model")
-    return model(config(**sizes, num_key_value_heads=2, intermediate_size=16, max_position_embeddings=16))
-
-
-def test_an_unknown_model_is_refused_by_name_and_nothing_changes():
-    other, model = unsupported_model(), tiny_model()
-    with pytest.raises(ValueError, match=f"{type(other).__name__} is not supported.*LlamaForCausalLM"):
-        hooks.enable(Wrapper(model, other))
-    assert not any("forward" in vars(layer) for layer in model.sublayers(include_self=True))
-    with pytest.raises(ValueError, match="Linear holds no supported decoder"):
+def test_bad_arguments():
+    with pytest.raises(ValueError, match=f"Linear holds no model of {NAME}"):
         hooks.enable(paddle.nn.Linear(2, 2))
     with pytest.raises(TypeError, match=r"model must be a paddle\.nn\.Layer, got str"):
         hooks.enable("llama")
     with pytest.raises(ValueError, match="backend must be"):
-        hooks.enable(model, backend="fast")
+        hooks.enable(tiny_model(), backend="fast")
 
 
-def test_a_pipeline_model_is_refused():
-    package = "llama.modeling_pp" if IS_NLP else "llama.modeling"
-    pipe = import_module(f"{NAME}.transformers.{package}").LlamaForCausalLMPipe
-    model = pipe.__new__(pipe)  # Building one takes a pipeline group.
-    paddle.nn.Layer.__init__(model)
-    with pytest.raises(ValueError, match="LlamaForCausalLMPipe is a pipeline-parallel"):
-        hooks.enable(model)
-
-
-def test_another_version_is_refused(monkeypatch):
-    monkeypatch.setattr(import_module(NAME), "__version__", "0.9.1")
-    with pytest.raises(ValueError, match=f"{NAME} 0.9.1 is not supported"):
-        hooks.enable(tiny_model())
+@only_paddlenlp
+def test_attention_that_cannot_be_reached_takes_only_padded_batches():
+    model, stock = (catalog.build("mistral", "MistralForCausalLM") for _ in range(2))
+    wrapper = Wrapper(model, tiny_model())
+    hooks.enable(wrapper)
+    assert_close(logits(model, tensors(pad(SAMPLES))), logits(stock, tensors(pad(SAMPLES))))
+    with pytest.raises(ValueError, match=r"MistralAttention \(mistral.layers.0.self_attn\) takes no FlashMask"):
+        model(**packed(SAMPLES))
+    with pytest.raises(ValueError, match="MistralAttention"):
+        model(paddle.to_tensor([[3, 4, 5]]), attention_mask=paddle.to_tensor([[1, 2, 2]]))
+    assert_close(logits(wrapper.parts[1], packed(SAMPLES)), logits_alone(tiny_model(), SAMPLES))
 
 
 @pytest.mark.parametrize("full_graph", [True, False])
@@ -112,8 +100,10 @@ def test_a_wrapper_that_takes_no_indices():
 def test_heads_that_take_a_row_for_one_document(head):
     name = "qwen2" if IS_NLP else "gemma3"
     kind = getattr(import_module(f"{NAME}.transformers.{MODELS[name][0]}.modeling"), head)
-    with pytest.raises(ValueError, match=f"{head} is not supported, as it takes each row"):
-        hooks.enable(kind(tiny_config(name, embedding_negatives_cross_device=False)))
+    model = kind(tiny_config(name, embedding_negatives_cross_device=False))
+    hooks.enable(model)
+    with pytest.raises(ValueError, match=f"{head} takes each row for one document"):
+        model(**packed(SAMPLES))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -134,9 +124,9 @@ def test_a_layer_that_mixes_tokens_takes_no_packed_batch(mixer):
     inner, mixer = tiny_model(), mixer()
     hooks.enable(Wrapper(inner, mixer))
     assert_close(logits_alone(inner, SAMPLES), logits_alone(tiny_model(), SAMPLES))
-    with pytest.raises(ValueError, match=f"{type(mixer).__name__} would mix its documents"):
+    with pytest.raises(ValueError, match=rf"{type(mixer).__name__} \(parts.1\) would mix the documents"):
         inner(**packed(SAMPLES))
-    with pytest.raises(ValueError, match=f"{type(mixer).__name__} would mix its documents"):
+    with pytest.raises(ValueError, match=rf"{type(mixer).__name__} \(parts.1\) would mix the documents"):
         inner(paddle.to_tensor([[3, 4, 5]]), attention_mask=paddle.to_tensor([[1, 2, 2]]))
 
 
@@ -149,16 +139,17 @@ def test_an_attention_that_ignores_its_mask():
     decoder_of(model).layers[1].self_attn = Blind()
     with pytest.raises(RuntimeError, match=r"layers \[1\] of LlamaModel ran without their mask"):
         model(**packed(SAMPLES))
-    with pytest.raises(ValueError, match="Blind is not supported"):
-        hooks.enable(model)
+    hooks.enable(model)
+    with pytest.raises(ValueError, match=r"Blind \(layers.1.self_attn\) takes no FlashMask"):
+        model(**packed(SAMPLES))
 
 
 def test_masks_that_do_not_fit():
     model, batch = enabled_model(), packed(SAMPLES)
     with pytest.raises(ValueError, match=f"{INDICES} must describe 1 rows of 12 new"):
         logits(model, batch | {INDICES: batch[INDICES][:, :, :5]})
-    with pytest.raises(ValueError, match="nothing negative"):
-        decoder_of(model)(batch["input_ids"], attention_mask=paddle.full([1, 1, 12, 12], -1e9).triu(1))
+    with pytest.raises(ValueError, match="takes no other bias"):
+        decoder_of(model)(batch["input_ids"], attention_mask=paddle.full([1, 1, 12, 12], -1.5).triu(1))
 
 
 @only_paddlenlp
@@ -169,13 +160,6 @@ def test_alibi_with_a_shared_prompt(dense):
         batch["attention_mask"] = paddle.to_tensor(fm.FlashMask(batch.pop(INDICES), causal=True).to_dense())
     with pytest.raises(ValueError, match="ALiBi counts distance in columns"):
         enabled_model("llama-alibi")(**batch)
-
-
-@only_paddleformers
-def test_a_window_over_more_answers_than_a_mask_can_hold():
-    batch = packed([{"prompt_ids": [3, 4, 5], "answer_ids": [[6] * 9] * 5}])
-    with pytest.raises(ValueError, match="runs"):
-        enabled_model("phi3")(**batch)
 
 
 def test_a_model_that_nobody_enabled_refuses_indices_that_it_would_ignore():
@@ -205,9 +189,7 @@ def test_settings_that_discard_positions(name, setting, value):
 
 @pytest.mark.parametrize(
     "setting",
-    ["to_static", "pipeline_parallel_degree"]
-    if IS_NLP
-    else ["to_static", "pipeline_model_parallel_size", "context_parallel_size"],
+    ["to_static"] if IS_NLP else ["to_static", "context_parallel_size"],
 )
 def test_the_callback_refuses_training_arguments(setting, tmp_path):
     args = training_arguments(tmp_path)

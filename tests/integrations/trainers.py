@@ -5,6 +5,7 @@ An environment holds one trainer. Where it holds none the tests skip, unless FLA
 
 import os
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import numpy as np
@@ -18,6 +19,7 @@ if NAME is None:
 import paddle_flashmask_npu as fm  # noqa: E402
 
 IS_NLP = NAME == "paddlenlp"
+RELEASE = version(NAME)
 INDICES = "attn_mask_startend_row_indices"
 VOCABULARY, WINDOW = 64, 5
 
@@ -29,7 +31,7 @@ if not IS_NLP and paddle.get_device() == "cpu":
     # When it accumulates gradients, PaddleFormers' Trainer waits for the device, which Paddle can't do for a CPU.
     paddle.device.synchronize = lambda: None
 
-_SIZES = {
+SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -86,7 +88,7 @@ def tiny_config(name="llama", **settings):
     package, _, config_class, special = MODELS[name]
     plain = {} if IS_NLP else {"fuse_rms_norm": False, "use_cache": False}
     configuration = import_module(f"{NAME}.transformers.{package}.configuration")
-    config = getattr(configuration, config_class)(**_SIZES | plain | special | settings)
+    config = getattr(configuration, config_class)(**SIZES | plain | special | settings)
     config.update(settings)  # ERNIE's constructor forgets some.
     return config
 

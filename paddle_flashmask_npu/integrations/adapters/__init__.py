@@ -1,1 +1,1 @@
-"""How each library's attention layers and loss are made to call ours. It is the same for all of its models."""
+"""What differs between the libraries, and is the same for all of the models in each."""

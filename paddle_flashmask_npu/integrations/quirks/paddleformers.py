@@ -1,21 +1,20 @@
 """The faults and extras of single PaddleFormers models. `QUIRKS` says which class gets which function."""
 
+import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from paddle import nn
+from paddle import Tensor, nn
 
-from ..adapters.paddleformers import route_attention
-from ..batches import INDICES, numbers_documents
-from ..decoders import DecoderHook
 from ..library import Quirk
-from ..passes import LayerSettings
-from ..patches import HookedCall, hooks_of, replaced, wrap_everywhere, wrap_forward
+from ..patches import HookedCall, replace, replaced, wrap_forward
+from . import common
 
 
-def _check_ernie(decoder: nn.Layer) -> None:
+def _check_ernie(attention: nn.Layer) -> None:
     """Refuse the fused RoPE, under which ERNIE discards ``position_ids``."""
-    if getattr(decoder.config, "apply_rope_fusion", False):
+    if getattr(attention.config, "apply_rope_fusion", False):
         raise ValueError("config.apply_rope_fusion makes ERNIE discard position_ids; set it to False")
 
 
@@ -49,47 +48,90 @@ def _run_with_router_scores(layer: nn.Layer, call: HookedCall) -> Any:
     return (*others, *scores)
 
 
-def _route_ocr_vision_attention(attention: nn.Layer, model: nn.Layer) -> None:
-    """Route a layer of PaddleOCR-VL's vision tower, which lies outside the decoder and makes its own indices."""
-    backend = next(hooks_of(model, DecoderHook)).backend
-    route_attention(attention, LayerSettings(number=0, backend=backend))
+def _free_deepseek_length(attention: nn.Layer, model: nn.Layer) -> None:
+    """Let DeepSeek's attention take rows of any length. It reshapes its keys by ``config.seq_length``."""
+    if not attention.sequence_parallel:
+        wrap_forward(attention, partial(_run_with_own_length, attention))
 
 
-def _mend_ocr_text_positions(decoder: nn.Layer, model: nn.Layer) -> None:
-    """Let PaddleOCR-VL's decoder, which needs three axes of positions, take the single one that collators give."""
-    wrap_everywhere(model, decoder, _run_with_three_position_axes)
+def _run_with_own_length(attention: nn.Layer, call: HookedCall) -> Any:
+    with replaced(attention, "seq_length", call.arguments["hidden_states"].shape[1]):
+        return call.run()
 
 
-def _run_with_three_position_axes(call: HookedCall) -> Any:
-    """Run the call with ``[batch, length]`` positions as ``[3, batch, length]``. Text has one position on all three."""
-    positions = call.arguments.get("position_ids")
-    if positions is not None and positions.ndim == 2:
-        call.arguments["position_ids"] = positions.unsqueeze(0).tile([3, 1, 1])
+def _scale_deepseek_once(attention: nn.Layer, model: nn.Layer) -> None:
+    """Keep DeepSeek's ``eager`` attention from applying its scale twice: to the queries, and again to the scores."""
+    if attention.config._attn_implementation == "eager":
+        replace(attention, "attn_func", _EagerScaledOnce(attention.attn_func))
+
+
+class _EagerScaledOnce:
+    """Wraps DeepSeek's attention function, which multiplies the scores by ``(softmax_scale * sqrt(dim)) ** 2``."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.func = function
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.func)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = HookedCall(self.func, self.__signature__.bind(*args, **kwargs))
+        dim = call.arguments["query_states"].shape[-1]
+        call.arguments["softmax_scale"] = (call.arguments["softmax_scale"] / dim) ** 0.5
+        return call.run()
+
+
+def _keep_deepseek_token_axis(attention: nn.Layer, model: nn.Layer) -> None:
+    """Let DeepSeek's RoPE take several rows of one token each. It squeezes the length away with the other axes."""
+    wrap_forward(attention, _run_with_unsqueezable_tables)
+
+
+def _run_with_unsqueezable_tables(call: HookedCall) -> Any:
+    tables = call.arguments.get("position_embeddings")
+    if tables is not None and tables[0].shape[1] == 1:
+        call.arguments["position_embeddings"] = [_OneTokenTable(table) for table in tables]
     return call.run()
 
 
-def _guard_ocr_image_positions(language_model: nn.Layer, model: nn.Layer) -> None:
-    """Keep PaddleOCR-VL from making up the positions of a packed row, as it assumes one image in each row."""
-    wrap_everywhere(model, language_model, _run_if_images_have_positions)
+class _OneTokenTable:
+    """Stands in for a ``[batch, 1, dim]`` rotary table, until the layer has squeezed it and added the batch again."""
+
+    def __init__(self, table: Tensor) -> None:
+        self._table = table
+
+    def __getitem__(self, new_axes: Any) -> "_OneTokenTable":
+        return self
+
+    def squeeze(self) -> Tensor:
+        return self._table.squeeze(0)  # Only a batch of one row loses its axis, and the layer puts that one back.
 
 
-def _run_if_images_have_positions(call: HookedCall) -> Any:
-    """Run the call, unless it is a packed batch with images that lacks ``[3, batch, length]`` positions."""
-    positions = call.arguments.get("position_ids")
-    packed = INDICES in call.given() or numbers_documents(call.arguments.get("attention_mask"))
-    if packed and "pixel_values" in call.given() and (positions is None or positions.ndim != 3):
-        raise ValueError(
-            "a packed batch with images needs position_ids of [3, batch, length], as the model's own assume one image "
-            "a row; give each sample the positions from model.get_rope_index"
-        )
-    return call.run()
+def _return_deepseek_cache(layer: nn.Layer, model: nn.Layer) -> None:
+    """Let a DeepSeek layer return its cache, which it looks for after attention weights that may not be there."""
+    replace(layer, "attn", partial(_attend_with_cache_fourth, layer.attn))
+
+
+def _attend_with_cache_fourth(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    outputs = attend(*args, **kwargs)
+    return (*outputs, outputs[-1]) if len(outputs) == 3 else outputs
+
+
+def _name_deepseek_decoder(language_model: nn.Layer, model: nn.Layer) -> None:
+    """Give DeepSeek-V2's decoder the name by which its own ``forward`` asks for it."""
+    if not hasattr(language_model, "deepseek_v2"):
+        replace(language_model, "deepseek_v2", language_model.model)
 
 
 QUIRKS = (
-    Quirk(package="ernie4_5", class_name="Ernie4_5Model", check=_check_ernie),
+    *common.QUIRKS,
+    Quirk(package="deepseek_v2", class_name="DeepseekV2ForCausalLM", repair=_name_deepseek_decoder),
+    Quirk(package="deepseek_v2", class_name="DeepseekV2DecoderLayer", repair=_return_deepseek_cache),
+    Quirk(package="deepseek_v2", class_name="DeepseekV2Attention", repair=_free_deepseek_length),
+    Quirk(package="deepseek_v2", class_name="DeepseekV2Attention", repair=_scale_deepseek_once),
+    Quirk(package="deepseek_v2", class_name="DeepseekV2Attention", repair=_keep_deepseek_token_axis),
+    Quirk(package="ernie4_5", class_name="Ernie4_5Attention", check=_check_ernie),
+    Quirk(package="gpt_oss", class_name="GptOssExperts", repair=_mend_gpt_oss_experts),
     Quirk(package="gpt_oss", class_name="GptOssDecoderLayer", mend=_keep_gpt_oss_router_scores),
-    Quirk(package="gpt_oss", class_name="GptOssExperts", mend=_mend_gpt_oss_experts),
-    Quirk(package="paddleocr_vl", class_name="PaddleOCRAttention", mend=_route_ocr_vision_attention),
-    Quirk(package="paddleocr_vl", class_name="Ernie4_5Model", check=_check_ernie, mend=_mend_ocr_text_positions),
-    Quirk(package="paddleocr_vl", class_name="PaddleOCRVLForConditionalGeneration", mend=_guard_ocr_image_positions),
+    Quirk(package="paddleocr_vl", class_name="Ernie4_5Attention", check=_check_ernie),
 )

@@ -1,0 +1,129 @@
+"""Every causal model of the installed trainer, against its own eager attention on each sample alone and uncached."""
+
+import re
+import warnings
+from functools import cache
+from importlib import import_module
+
+import numpy as np
+import paddle
+import pytest
+
+from paddle_flashmask_npu.integrations.models import repair_model
+
+from ..pages import ROOT
+from . import catalog
+from .test_models import backward
+from .trainers import NAME, RELEASE, assert_close, documents, hooks, logits, packed, tensors
+
+pytestmark = pytest.mark.slow
+
+SAMPLES = documents([9, 1, 14, 6])
+FOUND = catalog.causal_models()
+
+
+@cache
+def documented():
+    """For each package in the docs' table, its cell in this release's column: "Works", "Refused" or "Can't run"."""
+    page = (ROOT / "docs" / "trainers.md").read_text(encoding="utf-8")
+    table = page[page.index("| Model | Package |") :].partition("\n\n")[0]
+    header, _, *rows = ([cell.strip() for cell in line.split("|")] for line in table.splitlines())
+    column = next(number for number, cell in enumerate(header) if cell.endswith(RELEASE))
+    return {package: row[column] for row in rows if row[column] for package in re.findall("`(.+?)`", row[2])}
+
+
+def run_alone(model, sample):
+    length = len(sample["input_ids"])
+    positions = np.expand_dims(sample.get("position_ids", np.arange(length)), -2)
+    if catalog.has_images(model):
+        positions = np.broadcast_to(positions, (3, 1, length)).copy()
+    batch = {"input_ids": [sample["input_ids"]], "attention_mask": [[1] * length], "position_ids": positions}
+    return logits(model, tensors(sample | batch))
+
+
+def reference(package, name):
+    """The stock model, with its own faults mended."""
+    stock = catalog.build(package, name)
+    repair_model(stock, hooks._LIBRARY)
+    return stock
+
+
+@cache
+def stock_failure(package, name):
+    """Why the library itself can't build and run this model here, if it can't."""
+    try:
+        run_alone(reference(package, name), SAMPLES[0])
+    except Exception as error:
+        return repr(error)[:300]
+    return None
+
+
+@pytest.fixture(params=FOUND, ids=[name for _, name in FOUND])
+def models(request):
+    if failure := stock_failure(*request.param):
+        pytest.skip(failure)
+    model = catalog.build(*request.param)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "No small copy")
+        hooks.enable(model)
+    return model, reference(*request.param)
+
+
+def test_the_docs_table_says_which_models_run():
+    running = {package for package, name in FOUND if stock_failure(package, name) is None}
+    found = {package.split(".")[0]: "Works" if package in running else "Can't run" for package, _ in FOUND}
+    assert found == {package: cell for package, cell in documented().items() if cell != "Refused"}
+    assert len(running) >= 5
+
+
+def test_packed_logits_and_gradients(models):
+    model, stock = models
+    samples = SAMPLES
+    if catalog.has_images(model):
+        samples = [catalog.with_image(stock, SAMPLES[0], 4, 2), catalog.with_image(stock, SAMPLES[2], 4, 6)]
+    expected = paddle.concat([run_alone(stock, sample) for sample in samples], axis=1)
+    actual = logits(model, packed(samples, pad_to_multiple_of=16))[:, : expected.shape[1]]
+    assert_close(actual, expected)
+    assert_same_gradients(backward(model, actual), backward(stock, expected))
+
+
+def assert_same_gradients(actual, expected):
+    # An expert that only the padding chose has a gradient of zeros in place of none.
+    assert_close(actual, {key: np.zeros_like(value) for key, value in actual.items()} | expected)
+
+
+def left_padded(model, prompts):
+    length = max(map(len, prompts))
+    real = np.array([[0] * (length - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    ids = np.zeros_like(real)
+    ids[real == 1] = np.concatenate(prompts)
+    return {"input_ids": ids, "attention_mask": real, "position_ids": np.maximum(real.cumsum(1) - 1, 0)}
+
+
+def test_left_padded_logits_and_gradients(models):
+    model, stock = models
+    batch = left_padded(model, [sample["input_ids"] for sample in SAMPLES])
+    actual = logits(model, tensors(batch))[paddle.to_tensor(batch["attention_mask"] == 1)].unsqueeze(0)
+    expected = paddle.concat([run_alone(stock, sample) for sample in SAMPLES], axis=1)
+    assert_close(actual, expected)
+    assert_same_gradients(backward(model, actual), backward(stock, expected))
+
+
+def test_left_padded_cached_steps(models):
+    model, stock = models
+    model.eval()
+    stock.eval()
+    samples = documents([13, 8])
+    batch = left_padded(model, [sample["input_ids"] for sample in samples])
+    cache = None
+    if NAME == "paddleformers" and not RELEASE.startswith("0."):  # Its Llama doesn't return the cache that it makes.
+        cache = import_module(f"{NAME}.transformers.cache_utils").DynamicCache(config=model.config)
+    steps = []
+    with paddle.no_grad():
+        for start, end in [(0, 8), (8, 11), (11, 12), (12, 13)]:
+            step = {key: value[:, 0 if key == "attention_mask" else start : end] for key, value in batch.items()}
+            output = model(**tensors(step), past_key_values=cache, use_cache=True, return_dict=True)
+            cache = cache if output.past_key_values is None else output.past_key_values
+            steps.append(output.logits)
+        for row, sample in enumerate(samples):
+            assert_close(paddle.concat(steps, axis=1)[row, -len(sample["input_ids"]) :], run_alone(stock, sample)[0])
