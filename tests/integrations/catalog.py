@@ -11,6 +11,7 @@ import paddle
 from .trainers import IMAGE_TOKEN, INDICES, NAME, SIZES, WINDOW
 
 _CAUSAL_CLASS = re.compile(r"^class (\w+(?:ForCausalLM|ForConditionalGeneration)(?:Deprecated)?)\(", re.MULTILINE)
+_BASE = re.compile(r"^class \w+Model\((\w+)\)", re.MULTILINE)
 VISION_START = IMAGE_TOKEN - 1
 
 
@@ -20,8 +21,9 @@ def causal_models():
     files = [*root.glob("*/modeling.py"), *root.glob("*/model/modeling.py")]
     sources = {path: path.read_text(encoding="utf-8") for path in sorted(files)}
     direct = [path for path, text in sources.items() if INDICES in text or "ALL_ATTENTION_FUNCTIONS" in text]
-    bases = tuple(f"from ..{path.parent.name}.modeling import" for path in direct)
-    chosen = [path for path, text in sources.items() if path in direct or any(base in text for base in bases)]
+    decoders = {name for path in direct for name in re.findall(r"^class (\w+Model)\(", sources[path], re.MULTILINE)}
+    decoders = {name for name in decoders if "pretrained" not in name.lower()}
+    chosen = [path for path, text in sources.items() if path in direct or decoders & set(_BASE.findall(text))]
     return [
         (".".join(path.relative_to(root).parts[:-1]), name)
         for path in chosen
