@@ -101,7 +101,7 @@ class DecoderHook:
             raise packing_error(self.packing_fault)
         if prefix_length:
             return PrefixedPass(with_prefix(mask, prefix_length))
-        given_by_row = indices is not None or np.ndim(arguments.get("attention_mask")) > 2
+        given_by_row = indices is not None or getattr(arguments.get("attention_mask"), "ndim", 0) > 2
         if cached and given_by_row and has_window(self.decoder.config) and skips_cached_tokens(mask):
             return CachedBranchesPass(mask)
         if positions is None or cached:

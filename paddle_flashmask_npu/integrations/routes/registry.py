@@ -24,7 +24,8 @@ Registry = Any
 
 def registry_of(layer: nn.Layer) -> Registry | None:
     """Return the registry that the layer's methods look their attention up in, or None if they use none."""
-    return _registry_of_class(type(layer))
+    layer_class: type = type(layer)
+    return _registry_of_class(layer_class)
 
 
 @cache
