@@ -41,7 +41,7 @@ _HOPPER = {
 }
 # These fit the 99 KiB of shared memory that the smallest GPUs since Ampere have.
 _OTHERS = {
-    64: TileSizes(TileSize(128, 64, 4, 3), TileSize(128, 32, 4, 3), TileSize(32, 128, 4, 3)),
+    64: TileSizes(TileSize(128, 64, 4, 3), TileSize(128, 32, 4, 3), TileSize(32, 128, 8, 3)),
     128: TileSizes(TileSize(128, 64, 8, 2), TileSize(128, 32, 8, 2), TileSize(32, 128, 8, 2)),
     256: TileSizes(TileSize(64, 32, 4, 2), TileSize(64, 16, 4, 2), TileSize(32, 32, 8, 2)),
 }
@@ -49,11 +49,17 @@ _OTHERS = {
 _BLACKWELL = {
     64: TileSizes(TileSize(128, 64, 4, 3), TileSize(128, 32, 4, 3), TileSize(64, 64, 8, 2)),
     128: TileSizes(TileSize(128, 64, 8, 2), TileSize(128, 32, 8, 2), TileSize(64, 64, 8, 2)),
-    256: _OTHERS[256],
+    256: TileSizes(TileSize(64, 32, 8, 2), TileSize(32, 32, 8, 2), TileSize(32, 32, 8, 2)),
+}
+# sm_120 has no tensor memory, and its forward kernel spills registers at Ampere's sizes.
+_SMALL_BLACKWELL = {
+    64: _OTHERS[64]._replace(forward=TileSize(128, 64, 8, 3)),
+    128: _OTHERS[128]._replace(forward=TileSize(128, 32, 8, 2)),
+    256: _OTHERS[256]._replace(forward=TileSize(64, 16, 4, 2)),
 }
 
 
 def cuda_tile_sizes(capability: int, dim: int) -> TileSizes:
     """Return the sizes for a compute capability such as 90, and the larger of the key's and the value's dim."""
-    sizes_by_dim = {9: _HOPPER, 10: _BLACKWELL}.get(capability // 10, _OTHERS)
+    sizes_by_dim = {9: _HOPPER, 10: _BLACKWELL, 12: _SMALL_BLACKWELL}.get(capability // 10, _OTHERS)
     return next(sizes for largest_dim, sizes in sizes_by_dim.items() if dim <= largest_dim)

@@ -114,7 +114,17 @@ def test_alibi_waits_for_the_gpu_only_if_a_row_misses_its_own_key(monkeypatch):
 
 @pytest.mark.parametrize(
     ("capability", "dim", "value_dim"),
-    [(80, 64, 64), (80, 128, 128), (80, 256, 256), (90, 64, 64), (90, 128, 128), (90, 192, 128), (100, 128, 128)],
+    [
+        (80, 64, 64),
+        (80, 128, 128),
+        (80, 256, 256),
+        (90, 64, 64),
+        (90, 128, 128),
+        (90, 192, 128),
+        (100, 128, 128),
+        (100, 256, 256),
+        (120, 256, 256),
+    ],
 )
 def test_every_tile_size(gpu, capability, dim, value_dim):
     if gpu is not None:
