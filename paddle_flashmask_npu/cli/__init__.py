@@ -45,12 +45,20 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"paddle_flashmask_npu {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands")
     for name, summary, add_options in (
+        ("run", "run a command with this package installed in Paddle and its trainers", _add_run_options),
         ("demo", "pack real text, train a small model on it and report what was measured", _add_demo_options),
         ("doctor", "list versions and devices, check each backend and time the mask families", _add_doctor_options),
         ("show", "draw a mask in the terminal or to an image file", _add_show_options),
     ):
-        add_options(commands.add_parser(name, help=summary, description=f"{summary.capitalize()}."))
+        add_options(commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."))
     return parser
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-h] COMMAND..."
+    parser.add_argument(
+        "arguments", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: paddleformers-cli train sft.yaml"
+    )
 
 
 def _add_demo_options(parser: argparse.ArgumentParser) -> None:
