@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from ...masks import FlashMask
 from ...masks.intervals import FEW_RUNS
 from ...masks.positions import whole_positions
-from ...masks.ragged import offsets_of
 from ...masks.tile_bits import WORD_BITS
 from ...masks.tile_list import TileList, list_tiles
 from ...masks.tiles import BLOCK, PARTIAL, block_mask_tiles
 from ..contract import AttentionParams
 
+_ALL_WHOLE = np.zeros(0, np.int32)
+"""The kernel takes an empty list of patterns to mean that every live tile is whole."""
 _NO_PATTERNS = np.zeros((0, BLOCK, BLOCK // WORD_BITS), np.uint32)
 
 
@@ -45,17 +46,14 @@ def _table_of_mask(mask: FlashMask, by_keys: bool) -> TileList:
 
 
 def _list_kept_tiles(kept: NDArray[np.bool_], by_keys: bool) -> TileList:
-    """Return the table whose live tiles are ``[batch, heads, rows of tiles, columns of tiles]``, and are all whole.
-
-    Its ``pattern`` is empty, which the kernel takes to mean so.
-    """
+    """Return the table whose live tiles are ``[batch, heads, rows of tiles, columns of tiles]``, and are all whole."""
     strips = kept.swapaxes(2, 3) if by_keys else kept
     batch, heads, _, tiles_in_strip = strips.shape
-    tile_numbers = np.broadcast_to(np.arange(tiles_in_strip, dtype=np.int32), strips.shape)
+    kept_on_line = strips.ravel().nonzero()[0]  # All strips lie end to end.
     return TileList(
         planes=(batch, heads),
-        first=offsets_of(strips.sum(axis=3).ravel()),
-        tile=tile_numbers[strips],
-        pattern=np.zeros(0, np.int32),
+        first=kept_on_line.searchsorted(np.arange(0, strips.size + 1, tiles_in_strip)),
+        tile=(kept_on_line % tiles_in_strip).astype(np.int32),
+        pattern=_ALL_WHOLE,
         bits=_NO_PATTERNS,
     )

@@ -13,22 +13,17 @@ namespace flashmask {
 
 constexpr int kCacheLine = 64;
 constexpr int kFloatsPerCacheLine = kCacheLine / sizeof(float);
+constexpr int64_t kHugePage = 2 << 20;
 
 // Asks the system to back fresh memory with huge pages.
 // In small pages, the first touches of a large result cost as much as computing it.
 inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
 #if defined(MADV_HUGEPAGE)
-  constexpr int64_t kHugePage = 2 << 20;
   const int64_t address = reinterpret_cast<intptr_t>(memory);
   const int64_t bytes_to_next_page = round_up(address, kHugePage) - address;
   const int64_t pages = (bytes - bytes_to_next_page) / kHugePage;
   if (pages > 0) madvise(static_cast<char*>(memory) + bytes_to_next_page, pages * kHugePage, MADV_HUGEPAGE);
 #endif
-}
-
-// The same for a contiguous tensor with this many batch rows.
-inline void prefer_huge_pages(const TensorView& tensor, int64_t batch) {
-  prefer_huge_pages(tensor.data, tensor.bytes(batch));
 }
 
 // An array of floats that starts on a cache line, and is not initialised. A vector may be read from any of them.

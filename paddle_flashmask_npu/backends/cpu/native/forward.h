@@ -16,6 +16,7 @@
 #include "forward_tiles.h"
 #include "key_order.h"
 #include "mask.h"
+#include "pages.h"
 #include "threads.h"
 
 namespace flashmask {
@@ -29,13 +30,16 @@ class ForwardPass {
         splits_(choose_splits()),
         block_size_(choose_block_size()) {
     planes_.reserve(bundles_.plane_count());
+    // A tile that lay in two of the table's would have to compute the gap between their live keys.
+    const int64_t tile_size = table ? kTableSide : kKeyTile;
     for (int64_t i = 0; i < bundles_.plane_count(); ++i) {
-      planes_.emplace_back(bundles_.plane(i), KeyOrder(mask, {i, i + 1}, args.keys, /* must_ascend = */ table));
+      KeyOrder order(mask, {i, i + 1}, args.keys, /* must_ascend = */ table);
+      planes_.emplace_back(bundles_.plane(i), std::move(order), tile_size);
     }
   }
 
   void compute() const {
-    prefer_huge_pages(args_.out, args_.batch);
+    prepare_pages(args_, {args_.out});
     const std::vector<Task> tasks = list_tasks();
     if (splits_ > 1) {
       compute_in_splits(tasks);
@@ -57,16 +61,18 @@ class ForwardPass {
   struct TiledPlane {
     MaskPlane runs;
     KeyOrder order;
+    int64_t tile_size;
     RowBoundsTree tree;
 
-    TiledPlane(MaskPlane plane, KeyOrder key_order)
-        : runs(plane), order(std::move(key_order)), tree(tile_count(), [&](int64_t tile) {
-            return order.row_bounds(runs, positions_of({tile, tile + 1}));
-          }) {}
+    TiledPlane(MaskPlane plane, KeyOrder key_order, int64_t keys_in_tile)
+        : runs(plane),
+          order(std::move(key_order)),
+          tile_size(keys_in_tile),
+          tree(tile_count(), [&](int64_t tile) { return order.row_bounds(runs, positions_of({tile, tile + 1})); }) {}
 
-    int64_t tile_count() const { return ceil_div(order.seen_count(), kKeyTile); }
+    int64_t tile_count() const { return ceil_div(order.seen_count(), tile_size); }
     Range positions_of(Range tiles) const {
-      return {tiles.begin * kKeyTile, std::min(tiles.end * kKeyTile, order.seen_count())};
+      return {tiles.begin * tile_size, std::min(tiles.end * tile_size, order.seen_count())};
     }
   };
 

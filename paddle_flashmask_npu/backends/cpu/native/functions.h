@@ -21,6 +21,22 @@ FLASHMASK_INLINE float sum_of_lanes(Floats values) {
   return sum;
 }
 
+// The vector whose lane j is the sum of the lanes of vectors[j]. Each round halves the vectors that are left.
+FLASHMASK_INLINE Floats sums_of_lanes(Floats (&vectors)[kLanes]) {
+  constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
+  FLASHMASK_UNROLL
+  for (int round = 1; round <= __builtin_ctz(kLanes); ++round) {
+    const int half = kLanes >> round;
+    FLASHMASK_UNROLL
+    for (int j = 0; j < half; ++j) {
+      const Floats low_lanes = interleave<0>(vectors[j], vectors[j + half], kEachLane);
+      const Floats high_lanes = interleave<kLanes / 2>(vectors[j], vectors[j + half], kEachLane);
+      vectors[j] = low_lanes + high_lanes;
+    }
+  }
+  return vectors[0];
+}
+
 // The dot product of two rows of `count` floats, each padded with zeros to whole vectors.
 inline float dot_product(const float* first, const float* second, int count) {
   Floats products{};

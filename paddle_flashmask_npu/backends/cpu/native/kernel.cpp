@@ -39,17 +39,20 @@
 //   forward.h, forward_tiles.h                 the forward pass: its tasks, then its arithmetic
 //   backward.h, backward_tiles.h               the backward pass, likewise
 //   query_tile.h, query_gradient.h             its queries' side; and bias_gradient.h
+//   one_query.h                                the forward pass for one query, which is bound by memory
 //   selected.h                                 NSA's selected attention, on the same arithmetic
 //   mask.h, tile_table.h                       all that knows how runs, and the table, are stored
 //   key_order.h                                which keys share a tile or a panel
 //   bundles.h, tokens.h, scores.h              lists of slots and keys, and the score terms on a grid
 //   matrix.h, operands.h                       the matrix product, and the layouts that it reads
 //   threads.h, turns.h                         sharing out tasks, and keeping their sums in one order
+//   pages.h                                    the first touch of fresh results
 //   vector.h                                   all that knows the instruction set
 //   functions.h, rows.h, buffer.h, range.h     exp and tanh; reading and writing tensors; scratch; integers
 #include "args_layout.h"
 #include "backward.h"
 #include "forward.h"
+#include "one_query.h"
 #include "selected.h"
 
 #if defined(__x86_64__)
@@ -80,7 +83,10 @@ int status_of(Pass pass) {
 // no score term and no dropout.
 FLASHMASK_EXPORT int flashmask_forward(const PassArgs* args, const MaskArgs* mask, const TableArgs* table,
                                        const ScoreTerms* terms) {
-  return status_of([&] { ForwardPass(*args, *mask, table, terms).compute(); });
+  return status_of([&] {
+    if (!table && OneQueryPass::suits(*args, *mask) && OneQueryPass(*args, *mask, terms).compute()) return;
+    ForwardPass(*args, *mask, table, terms).compute();
+  });
 }
 
 // Reads args->out and args->lse, and fills the gradients of the query, the key, the value and perhaps the bias.

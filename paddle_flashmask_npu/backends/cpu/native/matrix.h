@@ -6,6 +6,7 @@
 // Each sum runs in the order of its depth, so its bits don't depend on how the rows are cut up.
 #pragma once
 
+#include "buffer.h"
 #include "vector.h"
 
 namespace flashmask {
@@ -40,6 +41,12 @@ FLASHMASK_INLINE void multiply_in_registers(const Product& product, int first_ro
   for (int i = 0; i < kRows; ++i) {
     FLASHMASK_UNROLL
     for (int j = 0; j < kVectors; ++j) sums[i][j] = Floats{};
+  }
+
+  // Such a result is one of a block's many panels, and has left the nearer caches since it was last added to.
+  if constexpr (kLeft == Left::kTransposed) {
+    FLASHMASK_UNROLL
+    for (int at = 0; at < kRows * kPanel; at += kFloatsPerCacheLine) __builtin_prefetch(result + at, /* rw = */ 1);
   }
 
   // Each step adds the outer product of one column of `left` and one row of `right`.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "operands.h"
+#include "pages.h"
 #include "query_gradient.h"
 #include "rows.h"
 #include "tokens.h"
@@ -37,7 +38,7 @@ struct QueryState {
 
   QueryState(const PassArgs& args, const GradArgs& grads, const std::vector<TaskRows>& tasks)
       : deltas(args), gradient(args, grads.query, tasks) {
-    for (const TensorView& result : {grads.query, grads.key, grads.value}) prefer_huge_pages(result, args.batch);
+    prepare_pages(args, {grads.query, grads.key, grads.value});
   }
 };
 

@@ -93,7 +93,7 @@ class SelectedForwardWorker {
 
 // Fills args.out and args.lse.
 inline void selected_forward(const PassArgs& args, const SelectionArgs& selection) {
-  prefer_huge_pages(args.out, args.batch);
+  prepare_pages(args, {args.out});
   parallel_for(args, args.kv_heads * args.queries, [&] { return SelectedForwardWorker(args, selection); });
 }
 
