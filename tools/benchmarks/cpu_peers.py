@@ -13,16 +13,21 @@ from pathlib import Path
 import numpy as np
 import paddle
 import torch
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.backends import cpu
+from paddle_flashmask_npu.backends.contract import AttentionParams
+from paddle_flashmask_npu.backends.cpu.records import kernel_mask
+from paddle_flashmask_npu.masks.positions import whole_positions
 
 Run = Callable[[], object]
 
 
 @dataclass(frozen=True)
 class Workload:
+    """One attention call of one batch row, and whether its backward pass is run too."""
+
     mask: fm.FlashMask
     heads: int = 8
     kv_heads: int = 8
@@ -35,14 +40,23 @@ class Workload:
         return self.mask.visible_pairs * self.heads * self.dim * (14 if self.backward else 4)
 
     def arrays(self) -> list[np.ndarray]:
-        """Query, key, value and the output's gradient, as [1, length, heads, dim]."""
-        rng, rows, keys = np.random.default_rng(0), self.mask.num_queries, self.mask.num_keys
-        sizes = (rows, self.heads), (keys, self.kv_heads), (keys, self.kv_heads), (rows, self.heads)
-        return [rng.standard_normal((1, *size, self.dim), np.float32) for size in sizes]
+        """Return the query, the key, the value and the output's gradient, as ``[1, length, heads, dim]``."""
+        rng = np.random.default_rng(0)
+        query_shape = (1, self.mask.num_queries, self.heads, self.dim)
+        key_shape = (1, self.mask.num_keys, self.kv_heads, self.dim)
+        return [rng.standard_normal(shape, np.float32) for shape in (query_shape, key_shape, key_shape, query_shape)]
 
 
-def ours(work: Workload) -> Run:
-    return _paddle_run(work, lambda *inputs: fm.flashmask_attention(*inputs, work.mask, backend="cpu"))
+def ours(work: Workload, **options: object) -> Run:
+    """Our kernel, with these further arguments of `flashmask_attention`."""
+    return _paddle_run(work, lambda *inputs: fm.flashmask_attention(*inputs, work.mask, backend="cpu", **options))
+
+
+def ready_mask(visible: Callable[..., object], tokens: int) -> fm.FlashMask:
+    """Return our square mask of ``visible(b, h, i, j)``, with all that a forward pass derives from it."""
+    mask = fm.FlashMask.from_function(visible, tokens)
+    kernel_mask(AttentionParams(mask=mask, positions=whole_positions(mask), scale=1), by_keys=False)
+    return mask
 
 
 def paddle_dense(work: Workload) -> Run:
@@ -69,11 +83,24 @@ def sdpa(work: Workload) -> Run:
     return _torch_run(work, [_torch_tensors(work)], torch.nn.functional.scaled_dot_product_attention, **options)
 
 
-def flex(work: Workload) -> Run:
-    """Compiled FlexAttention. It has no backward pass on a CPU."""
-    visible = torch.from_numpy(work.mask.to_dense()[0, 0])
-    blocks = create_block_mask(lambda b, h, i, j: visible[i, j], None, None, *visible.shape, device="cpu")
+def flex(work: Workload, blocks: BlockMask | None = None) -> Run:
+    """Compiled FlexAttention, which has no backward pass on a CPU. By default it looks pairs up in the dense mask."""
+    if blocks is None:
+        visible = torch.from_numpy(work.mask.to_dense()[0, 0])
+        blocks = flex_blocks(lambda b, h, i, j: visible[i, j], work.mask.num_keys)
     return _torch_run(work, [_torch_tensors(work)], _compiled_flex(), block_mask=blocks)
+
+
+def flex_blocks(visible: Callable[..., object], tokens: int) -> BlockMask:
+    """Return FlexAttention's form of the square mask that ``visible(b, h, i, j)`` gives."""
+    return create_block_mask(visible, None, None, tokens, tokens, device="cpu")
+
+
+def flex_diagonal_blocks(count: int) -> BlockMask:
+    """Return FlexAttention's form of ``count`` whole blocks on the diagonal."""
+    ones = torch.ones(1, 1, count, dtype=torch.int32)
+    columns = torch.arange(count, dtype=torch.int32).reshape(1, 1, count, 1).repeat(1, 1, 1, count)
+    return BlockMask.from_kv_blocks(ones * 0, columns * 0, full_kv_num_blocks=ones, full_kv_indices=columns)
 
 
 def peak(threads: int) -> tuple[Run, float]:
@@ -106,7 +133,9 @@ def _spin() -> Callable[..., float]:
 
 @cache
 def _compiled_flex() -> Callable[..., torch.Tensor]:
-    return torch.compile(flex_attention, dynamic=False)
+    # Each mask and shape compiles anew. Past this limit, PyTorch would run them uncompiled.
+    torch._dynamo.config.recompile_limit = 64
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
 
 def _paddle_run(work: Workload, attention: Callable[..., paddle.Tensor]) -> Run:
