@@ -7,9 +7,11 @@ pointer in: with the context if the graph is retained, and otherwise with None, 
 
 import ctypes
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from .paddle_compat import after_backward
@@ -21,8 +23,24 @@ _LARGEST_NODE_BYTES = 8192
 _context_offset: int | None = None
 """Where a node holds its pointer, once a search has found that."""
 
-_emptied: deque[tuple[int, weakref.ref[Any], Any]] = deque()
-"""For each node that has just run: its pointer's address, its `Node.guard`, and what it will point to."""
+_other_threads_run_passes = threading.Event()
+"""Set once a thread other than the main one has run a backward pass."""
+
+
+class _ThisThread(threading.local):
+    """A thread fills in only its own nodes, because Paddle may not yet have emptied those of another."""
+
+    def __init__(self) -> None:
+        self.emptied: deque[tuple[int, weakref.ref[Any], Any]] = deque()
+        """For each node that has just run: its pointer's address, its `Node.guard`, and what it will point to."""
+
+
+_this_thread = _ThisThread()
+
+
+class _RefillWhenFreed:
+    def __del__(self) -> None:
+        refill()
 
 
 class Node:
@@ -39,16 +57,29 @@ def refill_later(node: Node, context: Any) -> None:
     global _context_offset
     if _context_offset is None:
         _context_offset = _find_context(node.address, context)
-    if _context_offset is not None:
-        kept_context = context if _retains_graph() else None
-        _emptied.append((node.address + _context_offset, node.guard, kept_context))
+    if _context_offset is None:
+        return
+    # Paddle has no getter for retain_graph.
+    frame = _frame_of_pass()
+    pass_variables = {} if frame is None else frame.f_locals
+    kept_context = context if pass_variables.get("retain_graph") else None
+
+    if threading.current_thread() is not threading.main_thread():
+        _other_threads_run_passes.set()
+    if not _other_threads_run_passes.is_set():
         after_backward(refill)
+    elif frame is not None and "_refill_on_return" not in pass_variables:
+        # Paddle keeps one unlocked list of such hooks, and crashes if two threads use it. The frame's variables are
+        # freed when the pass returns, or later if a traceback holds the frame, which is why the hook comes first.
+        pass_variables["_refill_on_return"] = _RefillWhenFreed()
+    _this_thread.emptied.append((node.address + _context_offset, node.guard, kept_context))
 
 
 def refill() -> None:
-    """Fill in the pointer of each node that has run."""
-    while _emptied:
-        address, guard, context = _emptied.popleft()
+    """Fill in the pointer of each node that has run on this thread."""
+    emptied = _this_thread.emptied
+    while emptied:
+        address, guard, context = emptied.popleft()
         # paddle.grad runs a copy of the node, which leaves the original's pointer as it was.
         if guard() is not None and not (pointer := ctypes.c_void_p.from_address(address)).value:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))
@@ -64,9 +95,9 @@ def _find_context(node_address: int, context: Any) -> int | None:
     return None
 
 
-def _retains_graph() -> bool:
-    """Return the ``retain_graph`` of the Paddle function that started this backward pass. Paddle has no getter."""
-    frame = sys._getframe(1)
+def _frame_of_pass() -> FrameType | None:
+    """Return the frame of the Paddle function that started this backward pass, known by its ``retain_graph``."""
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and "retain_graph" not in frame.f_code.co_varnames:
-        frame = frame.f_back  # type: ignore[assignment]
-    return frame is not None and bool(frame.f_locals.get("retain_graph"))
+        frame = frame.f_back
+    return frame

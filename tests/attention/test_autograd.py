@@ -2,7 +2,9 @@
 
 import gc
 import itertools
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
@@ -203,6 +205,22 @@ def test_a_retained_graph_survives_a_pass_that_failed():
     loss.backward()
     (expected,) = paddle.grad([fm.flashmask_attention(x * 2, x * 2, x * 2).sum()], [x])
     np.testing.assert_allclose(x.grad.numpy(), expected.numpy(), atol=1e-5)
+
+
+def test_threads_run_backward_passes_at_once(monkeypatch):
+    monkeypatch.setattr(pylayer_nodes, "_other_threads_run_passes", threading.Event())
+
+    def retained_pass(seed):
+        values = np.random.default_rng(seed).standard_normal((1, 5, 2, 8), np.float32)
+        x = paddle.to_tensor(values, place=paddle.CPUPlace(), stop_gradient=False)
+        loss = fm.flashmask_attention(fm.flashmask_attention(x, x, x), x, x).sum()
+        loss.backward(retain_graph=True)
+        return x, loss
+
+    with ThreadPoolExecutor(4) as pool:
+        passes = list(pool.map(retained_pass, range(200)))
+    for x, loss in [*passes, retained_pass(0)]:  # paddle.grad itself is not safe on several threads.
+        np.testing.assert_array_equal(paddle.grad([loss], [x])[0].numpy(), x.grad.numpy())
 
 
 def test_an_unknown_node_layout_gives_an_error_for_a_second_pass(monkeypatch):
