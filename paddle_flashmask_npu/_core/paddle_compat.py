@@ -127,6 +127,12 @@ def dense_tensor_address(tensor: Tensor) -> int | None:
     return ctypes.c_void_p.from_address(id(wrapper) + object.__basicsize__).value
 
 
+def declare_float32(value: Any) -> None:
+    """Correct the dtype that a static graph records for an operator's result. This adds no cast."""
+    float32_type = paddle.empty([1], "float32").type()
+    value.set_type(paddle.base.libpaddle.pir.create_shaped_type(float32_type, value.shape))
+
+
 def has_kernel(operator: str, device: str, dtype: str) -> bool:
     """Return whether an operator has a kernel for a dtype's name, on ``"CPU"`` or on a kind of custom device."""
     # A key reads "{data_type[::phi::dtype::float16]; data_layout[...]; place[Place(npu:0)]; ...}".

@@ -5,7 +5,7 @@ from typing import Any
 import paddle
 
 from .._core.checks import MAX_TOKENS, check_bool, check_float, host_array
-from .._core.paddle_compat import operator_named
+from .._core.paddle_compat import declare_float32, operator_named
 from ..masks import FlashMask
 from .arguments import check_single_rank, checked_scale
 from .mask_cache import given_mask
@@ -58,11 +58,24 @@ def attention_operator(
 
     results = [out]
     if check_bool("return_softmax_lse", return_softmax_lse):
-        lse.stop_gradient = True
-        results.append(lse)
+        results.append(_usable_lse(lse, query))
     if check_bool("return_seed_offset", return_seed_offset):
         results.append(seed_offset)
     return results if len(results) > 1 else out
+
+
+def _usable_lse(lse: Any, query: Any) -> Any:
+    """Return the operator's LSE as float32 ``[batch, heads, queries]``, so that the graph can compute with it.
+
+    Paddle declares it in the query's dtype, whatever the kernel gives. Paddle 3.0 also declares it padded to a multiple
+    of 128 rows.
+    """
+    lse.stop_gradient = True
+    declare_float32(lse)
+    queries = query.shape[1]
+    if queries < 0:  # On the CPU, Paddle 3.0 can't read the shape of a bfloat16 tensor.
+        queries = paddle.shape(query[:, :, :1, :1].astype("float32"))[1]
+    return paddle.slice(lse, axes=[2], starts=[0], ends=[queries])
 
 
 def _version_3(

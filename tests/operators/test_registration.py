@@ -57,3 +57,13 @@ def test_without_the_compiled_bridge_it_is_refused(registered, monkeypatch):
     with pytest.raises(RuntimeError, match=r"install a C\+\+17 compiler"):
         register_again()
     assert registered == []
+
+
+def test_the_first_registration_may_happen_while_a_static_graph_is_built(registered, monkeypatch):
+    monkeypatch.setattr(registration, "has_kernel", lambda *_: False)
+    paddle.enable_static()
+    try:
+        register_again()
+    finally:
+        paddle.disable_static()
+    assert ("flashmask_attention", "CPU", "float32") in registered

@@ -132,3 +132,15 @@ def test_the_manuals_example(tmp_path):
     script = tmp_path / "example.py"  # A full graph is built from a function's source file.
     script.write_text("".join(code for _, code in python_blocks("docs/install.md")))
     runpy.run_path(str(script))
+
+
+@pytest.mark.parametrize("length", [6, None], ids=["fixed length", "any length"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_graph_knows_the_shape_and_the_dtype_of_the_lse(length, dtype):
+    def weigh(x):
+        out, lse = fm.flashmask_attention(x, x, x, causal=True, return_softmax_lse=True)
+        return out.astype("float32") * lse.transpose([0, 2, 1]).unsqueeze(3)
+
+    x = paddle.randn([1, 6, 2, 8]).astype(dtype)
+    graph = paddle.jit.to_static(weigh, [InputSpec([1, length, 2, 8], dtype)], full_graph=True)
+    np.testing.assert_allclose(graph(x).numpy(), weigh(x).numpy(), rtol=1e-6)

@@ -47,7 +47,8 @@ def register_kernels() -> None:
     Raises:
         RuntimeError: If ``bridge.cpp`` was not compiled, or this Paddle is not one that we know. Nothing has changed.
     """
-    api = PluginApi()
+    with dynamic_mode():  # Its checks need real tensors, and a static graph may be being built.
+        api = PluginApi()
     bridge = _load_bridge(api)
     for operator in OPERATORS:
         if operator.required and not api.has_operator(operator):
