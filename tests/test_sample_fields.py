@@ -92,6 +92,23 @@ def test_a_response_mask_may_cover_the_response_alone():
     assert collate(padded)["labels"] == [[2, -100, -100, -100, 6, -100]]
 
 
+def test_an_end_of_turn_that_is_the_pad_id_keeps_its_label():
+    ids = [[7, 2, 8, 2, 2], [2, 2, 5, 6, 2]]
+    labels = [[-100, 2, 8, 2, -100], [-100, -100, 5, 6, 2]]
+    batch = collate({"input_ids": ids, "labels": labels}, pad_token_id=2)
+    assert batch["input_ids"] == [[7, 2, 8, 2, 5, 6, 2]]
+    assert batch["labels"] == [[2, 8, 2, -100, 6, 2, -100]]
+    copied = {"input_ids": [[7, 8, 2, 2]], "labels": [[7, 8, 2, 2]]}
+    assert collate(copied, pad_token_id=2)["input_ids"] == [[7, 8]]
+
+
+def test_a_token_mask_that_is_kept_stands_beside_shifted_labels():
+    sample = {"input_ids": [1, 2, 3, 4, 5], "labels": [2, 3, 4, 5, -100], "completion_mask": [0, 0, 1, 0, 1]}
+    batch = collate([sample], shift_labels=False, label_fields={"completion_mask": 0})
+    assert batch["labels"] == [[-100, 3, -100, 5, -100]]
+    assert batch["completion_mask"] == [[0, 1, 0, 1, 0]]
+
+
 def test_a_pad_id_is_real_where_other_fields_say_so():
     trained = {"input_ids": [[7, 2, 8, 2, 2]], "assistant_masks": [[0, 1, 1, 1, 0]]}
     assert collate(trained, pad_token_id=2)["labels"] == [[2, 8, 2, -100]]

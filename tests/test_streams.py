@@ -89,6 +89,13 @@ def test_the_collator_joins_a_batch_of_rows():
     assert collate([samples[:1], samples[1:2], samples[2:4], samples[4]]) == collate(samples)
 
 
+def test_a_tuple_of_ids_and_labels_is_not_taken_for_a_row():
+    dataset = paddle.io.TensorDataset([paddle.to_tensor([[1, 2, 3]]), paddle.to_tensor([[-100, 2, 3]])])
+    with pytest.raises(TypeError, match="Item 0 of the batch is a tuple"):
+        collate([dataset[0]])
+    assert collate([({"input_ids": [1, 2]}, {"input_ids": [3]})]) == collate([[1, 2], [3]])
+
+
 class Rows(paddle.io.IterableDataset):
     def __init__(self, samples):
         self.samples = samples

@@ -63,8 +63,14 @@ def as_fields(sample: object) -> Fields:
 def flatten_rows(items: Iterable[object]) -> list[object]:
     """Return the samples among ``items``, each of which is a sample or a packer's list of the samples of one row."""
     samples: list[object] = []
-    for item in items:
+    for number, item in enumerate(items):
         if isinstance(item, list | tuple) and item and _is_sample(item[0]):
+            # A TensorDataset gives a sample's fields so. Read as a row, its labels would become a document.
+            if isinstance(item, tuple) and not all(_names_its_fields(sample) for sample in item):
+                raise TypeError(
+                    f"Item {number} of the batch is a tuple that holds arrays, which could be one sample's fields; "
+                    "give a sample as a dictionary, such as {'input_ids': ..., 'labels': ...}, and a row as a list"
+                )
             samples += item
         else:
             samples.append(item)
@@ -177,7 +183,11 @@ def document_numbers(fields: Fields, real: np.ndarray) -> np.ndarray | None:
 
 def _is_sample(value: object) -> bool:
     """Return whether ``value`` has the form of a sample, and not of one token id."""
-    return isinstance(value, Mapping) or hasattr(value, "token_ids") or nested_shape(value) != ()
+    return _names_its_fields(value) or nested_shape(value) != ()
+
+
+def _names_its_fields(sample: object) -> bool:
+    return isinstance(sample, Mapping) or hasattr(sample, "token_ids")
 
 
 def _paddleformers_fields(record: Fields) -> Fields:

@@ -71,8 +71,9 @@ def split_padded_batch(batch: Fields, pad_token_id: int, value_names: Container[
 def _known_real(batch: Fields, pad_token_id: int, marks_documents: bool) -> np.ndarray:
     """Return boolean ``[batch, length]``: the tokens that other fields show to be real, even if they are the pad id.
 
-    Many models end a turn with their pad id. It is real where the loss masks train on it, and where the positions
-    count it. A batch that marks its own documents has no padding between a row's tokens, and none that has a label.
+    Many models end a turn with their pad id. It is real where the loss masks train on it, where labels that
+    choose among the tokens keep it, and where the positions count it. A batch that marks its own documents has no
+    padding between a row's tokens, and none that has a label.
     """
     ids = batch["input_ids"]
     not_pad = ids != pad_token_id
@@ -81,11 +82,27 @@ def _known_real(batch: Fields, pad_token_id: int, marks_documents: bool) -> np.n
     trained = np.logical_and.reduce([np.ones(ids.shape, bool), *masks, *labelled])
 
     real = not_pad | trained if masks or (labelled and marks_documents) else not_pad
+    if "labels" in batch and "position_ids" not in batch and not trained.all():
+        real = real | _labelled_pad_ids(batch["labels"], ids, not_pad, trained)
     if marks_documents:
         real = _from_first(real) & _up_to_last(real)
     if "position_ids" in batch and batch["position_ids"].ndim == 2:
         real = real | _counted_tokens(batch["position_ids"], not_pad, trained)
     return real
+
+
+def _labelled_pad_ids(labels: np.ndarray, ids: np.ndarray, not_pad: np.ndarray, trained: np.ndarray) -> np.ndarray:
+    """Return the pad ids that are their own labels and that end a turn. Every array is ``[batch, length]``.
+
+    Such a token follows an id that is not the pad id. With a pad id of 2::
+
+        input_ids     7  2  8  2     2
+        labels     -100  2  8  2  -100
+        result        0  1  0  1     0
+    """
+    follows_token = np.zeros_like(not_pad)
+    follows_token[:, 1:] = not_pad[:, :-1]
+    return ~not_pad & follows_token & trained & (labels == ids)
 
 
 def _counted_tokens(positions: np.ndarray, not_pad: np.ndarray, trained: np.ndarray) -> np.ndarray:

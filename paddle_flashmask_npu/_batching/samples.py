@@ -95,7 +95,7 @@ def _read_tokens(fields: Fields, shift_labels: bool, token_fields: Fills, label_
     for name, fill in {**token_fields, **label_fields}.items():
         values[name] = read_values(name, require_field(fields, name), fill, (length,))[documents.indices]
     for name, fill in label_fields.items():
-        if not _are_shifted(fields, shift_labels):
+        if name in TOKEN_MASKS or not _are_shifted(fields, shift_labels):
             values[name] = np.roll(values[name], -1, axis=0)
         fill_unlabelled(values[name], labels, fill)
     return Segment(ids=ids, labels=labels, positions=positions, ends=ends, values=values, prompt_length=prompt_length)
