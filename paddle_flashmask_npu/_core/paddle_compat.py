@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import paddle
@@ -243,6 +244,11 @@ def named_generator_seed(name: str) -> int | None:
 
 
 # Process groups
+
+
+def operator_functions() -> ModuleType:
+    """Return the module through which Paddle's Python code calls each operator."""
+    return paddle._C_ops
 
 
 def fleet_topology() -> Any:

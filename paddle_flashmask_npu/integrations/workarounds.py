@@ -16,7 +16,7 @@ import paddle
 from paddle import Tensor
 from paddle.distributed import fleet
 
-from .._core.paddle_compat import fleet_topology, has_kernel
+from .._core.paddle_compat import DType, fleet_topology, has_kernel, operator_functions
 from .._core.tensors import FLOAT_DTYPES
 from .imports import when_imported
 
@@ -27,6 +27,7 @@ TRAINER_PACKAGES = ("paddlenlp", *FORMERS_PACKAGES)
 def install() -> None:
     """Put each workaround in place as the module with its fault is imported."""
     _allow_synchronize_on_cpu()
+    _draw_bfloat16_weights_in_float32()
     _replace_fused_rms_norm(paddle.incubate.nn.functional)
     for package in TRAINER_PACKAGES:
         when_imported(f"{package}.trainer.training_args", _fit_arguments_to_device)
@@ -61,6 +62,19 @@ def _allow_synchronize_on_cpu() -> None:
             original(device)
 
     _around(paddle.device, "synchronize", synchronize)
+
+
+def _draw_bfloat16_weights_in_float32() -> None:
+    """Draw a new layer's weights on an NPU. It has ``uniform`` in float32 only, so one CPU core would draw them all."""
+    if not paddle.get_device().startswith("npu") or has_kernel("uniform", "npu", "bfloat16"):
+        return
+
+    def uniform(original: Callable[..., Tensor], shape: Any, dtype: DType, *args: Any, **kwargs: Any) -> Tensor:
+        if dtype == paddle.bfloat16:
+            return original(shape, paddle.float32, *args, **kwargs).astype(dtype)
+        return original(shape, dtype, *args, **kwargs)
+
+    _around(operator_functions(), "uniform", uniform)
 
 
 def _supply_npu_fusion_ops(package: ModuleType) -> None:

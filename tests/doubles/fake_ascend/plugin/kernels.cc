@@ -166,6 +166,6 @@ PD_BUILD_PHI_KERNEL(embedding_grad, npu, ALL_LAYOUT, embedding_grad, float, phi:
 PD_BUILD_PHI_KERNEL(gather, npu, ALL_LAYOUT, gather, phi::dtype::float16) {}
 PD_BUILD_PHI_KERNEL(unsqueeze, npu, ALL_LAYOUT, unsqueeze, phi::dtype::float16) {}
 PD_BUILD_PHI_KERNEL(multiply_grad, npu, ALL_LAYOUT, multiply_grad, float, double, phi::dtype::bfloat16) {}
-PD_BUILD_PHI_KERNEL(split, npu, ALL_LAYOUT, split, float) {}
+PD_BUILD_PHI_KERNEL(split, npu, ALL_LAYOUT, split, float, phi::dtype::bfloat16) {}
 PD_BUILD_PHI_KERNEL(split_with_num, npu, ALL_LAYOUT, split_with_num, float, double, int64_t, int32_t, bool, uint8_t,
                     int8_t, phi::dtype::float16, phi::dtype::bfloat16) {}
