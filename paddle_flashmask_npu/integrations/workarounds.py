@@ -66,7 +66,7 @@ def _allow_synchronize_on_cpu() -> None:
 
 def _draw_bfloat16_weights_in_float32() -> None:
     """Draw a new layer's weights on an NPU. It has ``uniform`` in float32 only, so one CPU core would draw them all."""
-    if not paddle.get_device().startswith("npu") or has_kernel("uniform", "npu", "bfloat16"):
+    if "npu" not in (paddle.device.get_all_custom_device_type() or []) or has_kernel("uniform", "npu", "bfloat16"):
         return
 
     def uniform(original: Callable[..., Tensor], shape: Any, dtype: DType, *args: Any, **kwargs: Any) -> Tensor:
