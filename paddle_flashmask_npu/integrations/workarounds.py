@@ -27,7 +27,9 @@ TRAINER_PACKAGES = ("paddlenlp", *FORMERS_PACKAGES)
 def install() -> None:
     """Put each workaround in place as the module with its fault is imported."""
     _allow_synchronize_on_cpu()
-    _draw_bfloat16_weights_in_float32()
+    if "npu" in (paddle.device.get_all_custom_device_type() or []):
+        _draw_bfloat16_weights_in_float32()
+        _flatten_bfloat16_by_reshape()
     _replace_fused_rms_norm(paddle.incubate.nn.functional)
     for package in TRAINER_PACKAGES:
         when_imported(f"{package}.trainer.training_args", _fit_arguments_to_device)
@@ -66,7 +68,7 @@ def _allow_synchronize_on_cpu() -> None:
 
 def _draw_bfloat16_weights_in_float32() -> None:
     """Draw a new layer's weights on an NPU. It has ``uniform`` in float32 only, so one CPU core would draw them all."""
-    if "npu" not in (paddle.device.get_all_custom_device_type() or []) or has_kernel("uniform", "npu", "bfloat16"):
+    if has_kernel("uniform", "npu", "bfloat16"):
         return
 
     def uniform(original: Callable[..., Tensor], shape: Any, dtype: DType, *args: Any, **kwargs: Any) -> Tensor:
@@ -75,6 +77,17 @@ def _draw_bfloat16_weights_in_float32() -> None:
         return original(shape, dtype, *args, **kwargs)
 
     _around(operator_functions(), "uniform", uniform)
+
+
+def _flatten_bfloat16_by_reshape() -> None:
+    """Flatten on an NPU with ``reshape``. Its ``flatten`` lacks bfloat16, and would run on the host."""
+
+    def flatten(original: Callable[..., Tensor], x: Tensor, first_axis: int, last_axis: int) -> Tensor:
+        if x.dtype != paddle.bfloat16 or not paddle.in_dynamic_mode() or x.ndim == 0 or 0 in x.shape:
+            return original(x, first_axis, last_axis)
+        return x.reshape([*x.shape[: first_axis % x.ndim], -1, *x.shape[last_axis % x.ndim + 1 :]])
+
+    _around(operator_functions(), "flatten", flatten)
 
 
 def _supply_npu_fusion_ops(package: ModuleType) -> None:
