@@ -45,6 +45,7 @@ _SETTINGS = SIZES | {
     **dict.fromkeys(["n_shared_experts", "n_group", "topk_group", "first_k_dense_replace"], 1),
     "num_experts_per_tok": 2,
     "topk_method": "noaux_tc",
+    "aux_loss_alpha": 0.0,  # A router's loss depends on the whole batch by design.
     "using_flex_token": False,
     "num_nextn_predict_layers": 0,
     "qk_rope_head_dim": 4,
