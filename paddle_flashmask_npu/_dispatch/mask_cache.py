@@ -19,10 +19,18 @@ from ..masks.varlen import varlen_mask
 from ..masks.windows import window_sides
 
 _MASKS_KEPT = 8
+_indexed_calls = 0
+
+
+def indexed_calls() -> int:
+    """Return how many calls have had indices or a `FlashMask` so far. It shows whether a model's layers use theirs."""
+    return _indexed_calls
 
 
 def given_mask(indices: Any, causal: Any, window_size: Any, num_queries: int, num_keys: int) -> FlashMask:
     """Return the mask for ``startend_row_indices``, which may be None, a `FlashMask` or Paddle's indices."""
+    global _indexed_calls
+    _indexed_calls += indices is not None
     causal = check_bool("causal", causal)
     if indices is None:
         return _plain_mask(causal, num_queries, num_keys).with_window(window_size)

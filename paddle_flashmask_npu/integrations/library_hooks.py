@@ -24,10 +24,9 @@ from .evaluation import evaluate_by_sample
 from .imports import when_imported
 from .library import Library
 from .models import enable_model, enable_unless_settled
-from .patches import HookedCall, hooks_of, layers
-from .refusals import check_batch, keeps_tokens_apart
+from .patches import HookedCall, hooks_of
+from .refusals import has_own_checks, keeps_tokens_apart, run_checked
 from .routes import fleet, registry
-from .structure import calls_the_operator
 
 _installed: dict[Library, type[Callback]] = {}
 """The libraries whose every model is enabled at its first use, each with its ``FlashMaskCallback`` class."""
@@ -65,7 +64,9 @@ def _hook_trainer(library: Library, module: ModuleType) -> None:
 
 def _enable_if_installed(library: Library, model: Any) -> None:
     """Enable a model that nobody has enabled or disabled, after `install_library`. A GPU keeps Paddle's kernel."""
-    if library in _installed and isinstance(model, nn.Layer) and not paddle.get_device().startswith("gpu"):
+    if library not in _installed or not isinstance(model, nn.Layer):
+        return
+    if paddle.in_dynamic_mode() and not paddle.get_device().startswith("gpu"):
         enable_unless_settled(model, library)
 
 
@@ -134,13 +135,12 @@ def _hook_models(library: Library, module: ModuleType) -> None:
     @wraps(call_model)
     def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
         _enable_if_installed(library, model)
-        check_batch(model, args, kwargs)
         if kwargs.get(INDICES) is not None and _would_leak(library, model, args, kwargs):
             raise ValueError(
                 f"this {type(model).__name__} is not enabled and would ignore {INDICES}, so packed documents would "
                 "see each other; call enable(model) on it too, or give it padded batches"
             )
-        return call_model(model, *args, **kwargs)
+        return run_checked(model, partial(call_model, model), *args, **kwargs)
 
     def run_stage(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
         # Fleet runs a pipeline's forward without calling the layer. An enabled one has a forward of its own.
@@ -156,6 +156,6 @@ def _hook_models(library: Library, module: ModuleType) -> None:
 
 def _would_leak(library: Library, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Return whether the call's indices keep tokens apart, and the model's attention would not read them."""
-    if not paddle.in_dynamic_mode() or not library.ignores_indices(model) or _decoder_hook(model):
+    if not paddle.in_dynamic_mode() or has_own_checks(model) or not library.ignores_indices(model):
         return False
-    return not any(map(calls_the_operator, layers(model))) and keeps_tokens_apart(args, kwargs)
+    return _decoder_hook(model) is None and keeps_tokens_apart(args, kwargs)

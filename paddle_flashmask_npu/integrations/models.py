@@ -20,7 +20,7 @@ from .multimodal import add_position_axes
 from .passes import LayerSettings
 from .patches import hooks_of, is_wrapped, layers, replace, restore, wrap_everywhere, wrap_forward
 from .probe import probe
-from .refusals import refuse_packed_batches
+from .refusals import refuse_packed_batches, require_masked_layers
 from .routes import attn_func, registry
 
 _settled: WeakSet[nn.Layer] = WeakSet()
@@ -181,6 +181,8 @@ def _refuse_unrouted(model: nn.Layer, library: Library, faults: dict[nn.Layer, s
             fault = next(filter(None, own_faults), None) or structure.mixing_fault(part)
         elif any(map(structure.calls_the_operator, inside)):
             fault = structure.mixing_fault(part)
+            if fault is None and library.is_model(part):
+                require_masked_layers(part)
         else:
             fault = structure.mixing_fault(part) or structure.unreached_fault(part, part)
         if fault is not None:

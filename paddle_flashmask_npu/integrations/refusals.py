@@ -1,5 +1,6 @@
-"""Makes a model that keeps its own attention refuse packed batches, and take all others as before."""
+"""The checks on a model that keeps its own attention: it refuses the packed batches that it can't keep apart."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
@@ -8,42 +9,57 @@ import paddle
 from paddle import Tensor, nn
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
+from .._dispatch.mask_cache import indexed_calls
 from .batches import INDICES, batch_mask, is_plain_causal, numbers_documents
 from .decoders import cached_tokens, packing_error, token_shape
 from .patches import replace
 
 _FAULT = "_flashmask_packing_fault"
+_MASKED_LAYERS = "_flashmask_masked_layers"
 
 
 def refuse_packed_batches(model: nn.Layer, fault: str, *, wrap: bool = False) -> None:
-    """Note why the model takes no packed batch, for `check_batch`.
+    """Note why the model takes no packed batch, for `run_checked`.
 
     The library's models call that from their class's ``__call__``, so their ``forward`` stays stock. Any other layer,
     and a pipeline, which is never called, needs ``wrap``.
     """
     replace(model, _FAULT, fault)
     if wrap:
-        replace(model, "forward", update_wrapper(partial(_run_checked, model, model.forward), model.forward))
+        replace(model, "forward", update_wrapper(partial(run_checked, model, model.forward), model.forward))
 
 
-def _run_checked(model: nn.Layer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    check_batch(model, args, kwargs)
-    return forward(*args, **kwargs)
+def require_masked_layers(model: nn.Layer) -> None:
+    """Note for `run_checked` that a model calls ``flashmask_attention`` itself, and must do so in every layer."""
+    warnings.warn(
+        f"{type(model).__name__} calls flashmask_attention itself, so there is no eager attention to try it against. "
+        "It is checked only for whether each attention layer uses its mask.",
+        stacklevel=2,
+    )
+    if not isinstance(model, PipelineLayer):  # A stage has only some of the layers.
+        replace(model, _MASKED_LAYERS, getattr(model.config, "num_hidden_layers", 1))
 
 
-def has_fault(model: nn.Layer) -> bool:
-    """Return whether the model refuses packed batches."""
-    return _FAULT in vars(model)
+def has_own_checks(model: nn.Layer) -> bool:
+    """Return whether `run_checked` has anything to check for this model."""
+    return _FAULT in vars(model) or _MASKED_LAYERS in vars(model)
 
 
-def check_batch(model: nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Raise a ValueError if the model refuses packed batches, and this call has one."""
-    if not has_fault(model) or not paddle.in_dynamic_mode():
-        return
-    if isinstance(model, PipelineLayer):
-        args, kwargs = _stage_arguments(args[0])
-    if keeps_tokens_apart(args, kwargs) or numbers_documents(kwargs.get("attention_mask")):
-        raise packing_error(vars(model)[_FAULT])
+def run_checked(model: nn.Layer, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Return ``run(*args, **kwargs)``, which runs the model, unless that lets packed documents see each other."""
+    if _FAULT in vars(model) and paddle.in_dynamic_mode():
+        batch = _stage_arguments(args[0]) if isinstance(model, PipelineLayer) else (args, kwargs)
+        if keeps_tokens_apart(*batch) or numbers_documents(kwargs.get("attention_mask")):
+            raise packing_error(vars(model)[_FAULT])
+    if _MASKED_LAYERS not in vars(model) or not paddle.get_device().startswith(("cpu", "npu")):
+        return run(*args, **kwargs)  # Paddle's own kernels can't be counted.
+    calls_before = indexed_calls()
+    output = run(*args, **kwargs)
+    masked = indexed_calls() - calls_before
+    expected = vars(model)[_MASKED_LAYERS]
+    if masked < expected and paddle.in_dynamic_mode() and keeps_tokens_apart(args, kwargs):
+        raise packing_error(f"only {masked} of the {expected} layers of {type(model).__name__} used the indices")
+    return output
 
 
 def _stage_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

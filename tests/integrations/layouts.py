@@ -7,6 +7,7 @@ import paddle
 
 import paddle_flashmask_npu as fm
 
+from .scenarios import FULL_RECOMPUTE, own_part
 from .trainers import IS_NLP, MODELS, NAME, documents, hooks, pad, tiny_config, tiny_model, train, training_arguments
 
 SAMPLES = documents([9, 4, 7, 3, 11, 9, 6, 12])
@@ -14,7 +15,6 @@ ROW = 24
 PIPELINE = {"pipeline_parallel_degree" if IS_NLP else "pipeline_model_parallel_size": 2}
 TENSOR = {"tensor_parallel_degree" if IS_NLP else "tensor_model_parallel_size": 2}
 STAGE_2 = {"sharding": "stage2", "sharding_parallel_degree" if IS_NLP else "sharding_parallel_size": 2}
-FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
 def left_padded(samples):
@@ -59,14 +59,6 @@ def run_pipeline(case, folder, **parallelism):
             parameter.set_value(weights[key])
     hooks.install()
     return results(model, args, collator)
-
-
-def own_part(key, weight, shape, rank):
-    """A tensor-parallel rank's share of a weight. A fused one holds two matrices, which are each shared out."""
-    axis = np.argmax(np.array(shape) != weight.shape)
-    count = weight.shape[axis] // shape[axis]
-    matrices = np.split(weight, 2 if "up_gate_proj" in key else 1, axis)
-    return np.concatenate([np.split(matrix, count, axis)[rank % count] for matrix in matrices], axis)
 
 
 def run_tensor(folder, **parallelism):

@@ -117,15 +117,8 @@ def _attend_with_cache_fourth(attend: Callable[..., Any], *args: Any, **kwargs: 
     return (*outputs, outputs[-1]) if len(outputs) == 3 else outputs
 
 
-def _name_deepseek_decoder(language_model: nn.Layer, model: nn.Layer) -> None:
-    """Give DeepSeek-V2's decoder the name by which its own ``forward`` asks for it."""
-    if not hasattr(language_model, "deepseek_v2"):
-        replace(language_model, "deepseek_v2", language_model.model)
-
-
 QUIRKS = (
     *common.QUIRKS,
-    Quirk(package="deepseek_v2", class_name="DeepseekV2ForCausalLM", repair=_name_deepseek_decoder),
     Quirk(package="deepseek_v2", class_name="DeepseekV2DecoderLayer", repair=_return_deepseek_cache),
     Quirk(package="deepseek_v2", class_name="DeepseekV2Attention", repair=_free_deepseek_length),
     Quirk(package="deepseek_v2", class_name="DeepseekV2Attention", repair=_scale_deepseek_once),
