@@ -54,7 +54,7 @@ def layer_mask(indices: Any, attention_mask: Any, causal: bool, queries: int, ke
         return given_mask(array, is_causal, None, queries, keys)
     if attention_mask is None:
         return given_mask(None, bool(causal), None, queries, keys)
-    visible = _visible(host_array("attention_mask", attention_mask))[..., :keys]
+    visible = visible_keys(host_array("attention_mask", attention_mask))[..., :keys]
     return FlashMask.from_dense(np.broadcast_to(visible, (*visible.shape[:-2], queries, keys)))
 
 
@@ -107,7 +107,7 @@ def _from_attention_mask(attention_mask: Any, queries: int) -> FlashMask:
             "attention_mask must be [batch, keys], [batch, queries, keys] or [batch, heads, queries, keys], "
             f"got shape {list(array.shape)}"
         )
-    visible = _visible(array)
+    visible = visible_keys(array)
     if array.ndim > 2 and not visible.any():
         raise ValueError("attention_mask hides every key; it must be 0 or False only for what is hidden")
     if array.ndim > 2 and array.shape[-2] == 1 < queries:  # One row for all queries marks the padding.
@@ -124,7 +124,7 @@ def _from_attention_mask(attention_mask: Any, queries: int) -> FlashMask:
     return FlashMask(np.where(visible, queries, 0), causal=True, num_queries=queries)
 
 
-def _visible(attention_mask: NDArray[Any]) -> NDArray[np.bool_]:
+def visible_keys(attention_mask: NDArray[Any]) -> NDArray[np.bool_]:
     """Return what a mask shows. One with a negative number, or of floats that are all 0, is added to the scores."""
     is_additive = (attention_mask < 0).any() or (attention_mask.dtype.kind == "f" and not attention_mask.any())
     if not is_additive:

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 
 from .._batching.documents import POSITION_AXES
 from .._core.arrays import Ints
-from .._core.checks import integer_array
+from .._core.checks import host_array, integer_array
 from .._core.paddle_compat import fleet_topology
 from ..masks import FlashMask
 from .batches import (
@@ -21,6 +21,7 @@ from .batches import (
     numbers_documents,
     positions_cross_mask,
     skips_cached_tokens,
+    visible_keys,
     with_prefix,
 )
 from .passes import CachedBranchesPass, ForwardPass, PrefixedPass
@@ -77,13 +78,20 @@ class DecoderHook:
         return output
 
     def index_documents(self, arguments: dict[str, Any]) -> None:
-        """Put indices in place of an ``attention_mask`` that numbers documents, which some models cast or add up."""
+        """Put indices in place of an ``attention_mask`` that numbers documents, and booleans for an additive one.
+
+        Some models cast that argument or add it up, before it reaches their decoder.
+        """
         if isinstance(arguments.get("attention_mask"), IndicesAsMask):
             arguments[INDICES] = arguments["attention_mask"].indices
             arguments["attention_mask"] = None
         if arguments.get(INDICES) is None and numbers_documents(arguments.get("attention_mask")):
             arguments[INDICES] = self.read(arguments).mask
             arguments["attention_mask"] = None
+        attention_mask = arguments.get("attention_mask")
+        if isinstance(attention_mask, Tensor) and attention_mask.is_floating_point():
+            visible = visible_keys(host_array("attention_mask", attention_mask))
+            arguments["attention_mask"] = paddle.to_tensor(visible if visible.ndim > 2 else visible.astype(np.int64))
 
     def read(self, arguments: dict[str, Any]) -> ForwardPass:
         """Return the mask and the positions that a model's arguments describe."""

@@ -11,7 +11,6 @@ VOCABULARY = 32
 _HEADS = 2
 # Each of these settings is cut down to its value here, in a config that has a larger one.
 _LIMITS = {
-    "vocab_size": VOCABULARY,
     "sliding_window": 3,
     "first_k_dense_replace": 1,
     "num_experts": 4,
@@ -47,6 +46,7 @@ def shrunken_config(config: Any) -> Any:
             setattr(small, name, dict(value))
 
     heads = config.num_attention_heads
+    small.vocab_size = VOCABULARY
     small.hidden_size = config.hidden_size // heads * _HEADS
     small.num_attention_heads = _HEADS
     small.num_key_value_heads = 1 if (getattr(config, "num_key_value_heads", None) or heads) < heads else _HEADS

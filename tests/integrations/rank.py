@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import warnings
 from itertools import product
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import paddle
 from paddle.distributed import fleet
 
 from ..doubles import fake_ascend
-from . import scenarios
+from . import layouts, scenarios
 from .trainers import IS_NLP
 
 
@@ -47,6 +48,16 @@ def on_two_ascends(folder):
     fleet.meta_parallel.model_parallel_random_seed(0)
     cases = product(scenarios.TENSOR_SCENARIOS, (False, True))
     return results | {case: scenarios.run_decoder(*case) for case in cases}
+
+
+def in_layouts(folder):
+    warnings.filterwarnings("error", "No small copy")
+    results = {case: layouts.run_pipeline(case, folder, **layouts.PIPELINE) for case in layouts.PIPELINE_CASES}
+    regroup(mp_degree=2)
+    fleet.meta_parallel.model_parallel_random_seed(0)
+    results["tensor"] = layouts.run_tensor(folder, **layouts.TENSOR)
+    regroup(sharding_degree=2)
+    return results | {"stage 2": layouts.run_stage_2(folder, **layouts.STAGE_2)}
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ import paddle
 import pytest
 
 from paddle_flashmask_npu.integrations.models import repair_model
+from paddle_flashmask_npu.integrations.probe import probe
+from paddle_flashmask_npu.integrations.structure import is_decoder
 
 from ..pages import ROOT
 from . import catalog
@@ -127,3 +129,24 @@ def test_left_padded_cached_steps(models):
             steps.append(output.logits)
         for row, sample in enumerate(samples):
             assert_close(paddle.concat(steps, axis=1)[row, -len(sample["input_ids"]) :], run_alone(stock, sample)[0])
+
+
+def test_the_probe_tries_out_a_config_of_full_size(models):
+    model, _ = models
+    decoder = next(filter(is_decoder, model.sublayers()))
+    config = type(decoder.config)(dtype="bfloat16", _attn_implementation="flashmask", use_flash_attention=True)
+    config.update({"tensor_parallel_degree": 2, "tensor_model_parallel_size": 2, "sequence_parallel": True})
+    if catalog.has_images(model):  # Only a checkpoint's config has these.
+        rope = {"rope_type": "default", "mrope_section": [16, 24, 24], "rope_theta": 10000.0}
+        config.update({"rope_scaling": rope, "rope_parameters": rope})
+    copies = []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "No small copy")
+        fault = probe(
+            type(decoder),
+            config,
+            repair=lambda copy: copies.append(copy) or repair_model(copy, hooks._LIBRARY),
+            enable=hooks.enable,
+        )
+    assert fault is None
+    assert sum(int(parameter.size) for parameter in copies[0].parameters()) < 2_000_000
