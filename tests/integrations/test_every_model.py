@@ -139,6 +139,8 @@ def test_the_probe_tries_out_a_config_of_full_size(models):
     if catalog.has_images(model):  # Only a checkpoint's config has these.
         rope = {"rope_type": "default", "mrope_section": [16, 24, 24], "rope_theta": 10000.0}
         config.update({"rope_scaling": rope, "rope_parameters": rope})
+    elif hasattr(config, "v_head_dim"):
+        config.update({"rope_scaling": decoder.config.rope_scaling})
     copies = []
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "No small copy")

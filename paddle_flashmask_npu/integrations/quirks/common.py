@@ -12,7 +12,7 @@ from ...masks import FlashMask
 from ..batches import INDICES, has_branches, positions_follow_columns
 from ..decoders import DecoderHook, IndicesAsMask
 from ..library import Quirk
-from ..patches import ConfigView, HookedCall, hooks_of, layers, replace
+from ..patches import ConfigView, HookedCall, hooks_of, layers, replace, wrap_everywhere
 from ..structure import tensor_parallel_share
 
 
@@ -93,7 +93,32 @@ def _run_with_indices_as_mask(forward: Any, /, *args: Any, **kwargs: Any) -> Any
     return call.run()
 
 
+def _mend_deepseek_v2_head(language_model: nn.Layer, model: nn.Layer) -> None:
+    """Let DeepSeek-V2's head find its decoder, and that decoder's last states when it is asked for a dictionary."""
+    if not hasattr(language_model, "deepseek_v2"):
+        replace(language_model, "deepseek_v2", language_model.model)
+    wrap_everywhere(model, language_model, partial(_run_with_last_states, language_model.deepseek_v2))
+
+
+def _run_with_last_states(decoder: nn.Layer, call: HookedCall) -> Any:
+    """Run the model, which takes the field for all layers' states for the last layer's."""
+    all_states = []
+
+    def put_last_states_there(layer: nn.Layer, inputs: Any, output: Any) -> None:
+        if isinstance(output, dict):
+            all_states.append(output.hidden_states)
+            output.hidden_states = output.last_hidden_state
+
+    handle = decoder.register_forward_post_hook(put_last_states_there)
+    try:
+        output = call.run()
+    finally:
+        handle.remove()
+    return type(output)(**{**output, "hidden_states": all_states[0]}) if all_states else output
+
+
 QUIRKS = (
+    Quirk(package="deepseek_v2", class_name="DeepseekV2ForCausalLM", repair=_mend_deepseek_v2_head),
     Quirk(package="llama", class_name="LlamaAttention", check=_check_llama, mend=_keep_llama_alibi),
     Quirk(package="llama", class_name="LlamaLMHead", mend=_hide_context_parallelism_from_llama),
     Quirk(package="llama", class_name="LlamaPretrainingCriterion", mend=_hide_context_parallelism_from_llama),
