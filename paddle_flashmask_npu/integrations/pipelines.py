@@ -117,7 +117,7 @@ def _embed(embedding: nn.Layer, call: HookedCall) -> tuple[Tensor, ForwardPass, 
     ids, forward_pass, positions, _ = call.arguments["args"]
     states = embedding.embed_tokens(ids)
     if embedding.config.sequence_parallel:
-        states = ScatterOp.apply(states.flatten(0, 1))
+        states = ScatterOp.apply(states.reshape([-1, states.shape[-1]]))
     return states, forward_pass, positions
 
 

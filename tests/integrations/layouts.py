@@ -76,6 +76,23 @@ def run_tensor(folder, **parallelism):
     return results(model, args, PACKED)
 
 
+def update_in_place():
+    """Make AdamW write into a parameter's own memory, as a real NPU's kernel does.
+
+    The double runs it on the CPU, which gives the parameter new memory. Stage 2 would go on sending the old.
+    """
+    update = paddle.optimizer.AdamW._append_optimize_op
+
+    def update_and_copy_back(optimizer, block, parameter_and_gradient):
+        parameter = parameter_and_gradient[0]
+        memory = parameter._slice(0, parameter.shape[0])
+        update(optimizer, block, parameter_and_gradient)
+        memory.copy_(parameter.detach(), True)
+        memory._share_buffer_to(parameter)
+
+    paddle.optimizer.AdamW._append_optimize_op = update_and_copy_back
+
+
 def run_stage_2(folder, **parallelism):
     """Two ranks with a batch each, or one rank that accumulates both."""
     args = arguments(folder, gradient_accumulation_steps=1 if parallelism else 2, **parallelism)

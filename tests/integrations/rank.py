@@ -57,6 +57,7 @@ def in_layouts(folder):
     fleet.meta_parallel.model_parallel_random_seed(0)
     results["tensor"] = layouts.run_tensor(folder, **layouts.TENSOR)
     regroup(sharding_degree=2)
+    layouts.update_in_place()
     return results | {"stage 2": layouts.run_stage_2(folder, **layouts.STAGE_2)}
 
 

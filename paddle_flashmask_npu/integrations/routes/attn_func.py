@@ -63,8 +63,9 @@ class _AttentionFunction:
         # Only the models that have attention dropout tell their function whether they are training.
         dropout = arguments["config"].attention_dropout if arguments.get("training") else 0.0
         scale = arguments.get("softmax_scale")
-        out = forward_pass.attention(self.settings, query, key, value, dropout=dropout, scale=scale).flatten(2)
-        out = out.flatten(0, 1) if arguments.get("sequence_parallel") else out
+        out = forward_pass.attention(self.settings, query, key, value, dropout=dropout, scale=scale)
+        tokens = [-1] if arguments.get("sequence_parallel") else out.shape[:2]
+        out = out.reshape([*tokens, out.shape[2] * out.shape[3]])  # An NPU has no flatten in bfloat16.
         return (out, None) if arguments.get("output_attentions") else out
 
 

@@ -76,4 +76,4 @@ def _attention(layer: nn.Layer, arguments: dict[str, Any]) -> Tensor:
     out = ForwardPass(mask).attention(
         settings, query, key, value, dropout=dropout, scale=layer.softmax_scale, sink=layer.softmax_offset
     )
-    return out.flatten(2)
+    return out.reshape([0, 0, -1])

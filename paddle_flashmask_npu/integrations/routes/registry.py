@@ -112,4 +112,4 @@ def _attention(
     out = forward_pass.attention(
         settings, query, key, value, dropout=dropout, scale=scaling, softcap=softcap, sink=sink
     )
-    return out.flatten(2), None
+    return out.reshape([0, 0, -1]), None
