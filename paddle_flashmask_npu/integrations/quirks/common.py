@@ -105,7 +105,7 @@ def _run_with_last_states(decoder: nn.Layer, call: HookedCall) -> Any:
     all_states = []
 
     def put_last_states_there(layer: nn.Layer, inputs: Any, output: Any) -> None:
-        if isinstance(output, dict):
+        if hasattr(output, "last_hidden_state"):
             all_states.append(output.hidden_states)
             output.hidden_states = output.last_hidden_state
 
