@@ -10,6 +10,7 @@ from ._core.checks import MAX_TOKENS, check_bool
 from ._core.tensors import place_of
 from ._core.untraced import untraced
 from ._dispatch.arguments import BATCHED, PACKED, Sizes, check_single_rank, checked_lse_gradient, checked_slopes
+from ._dispatch.device_indices import attend_on_indices
 from ._dispatch.local import attend
 from ._dispatch.mask_cache import given_mask, given_varlen_mask
 from ._dispatch.per_sequence import attend_per_sequence
@@ -77,7 +78,8 @@ def flashmask_attention(
         bias: Added to the scores. It broadcasts to ``[batch, heads, queries, keys]``, and can have a gradient.
         softcap: Replace each scaled ``q.k`` by ``softcap * tanh(score / softcap)``, before bias and ALiBi.
         sink: ``[heads]`` logits that join the softmax's denominator. They can have a gradient.
-        backend: ``"cpu"``, ``"ascend"``, ``"triton"`` or ``"portable"``. By default it follows the device.
+        backend: ``"cpu"``, ``"ascend"``, ``"paddle"``, ``"triton"`` or ``"portable"``. By default it follows the
+            device.
         group: Paddle's group for context parallelism. It must be None or hold one rank; see `ContextParallel`.
         lse_gradient: Let gradients flow back through the returned LSE, at the cost of a second backward pass.
 
@@ -98,13 +100,17 @@ def flashmask_attention(
         >>> fm.flashmask_attention(zeros, zeros, value, mask).flatten().tolist()
         [1.0, 1.5, 3.0, 3.5]
     """
-    no_mask_options = isinstance(startend_row_indices, FlashMask) and window_size is None and block_mask is None
+    no_mask_options = window_size is None and block_mask is None
     no_alibi = alibi_slopes is None and type(alibi_mode) is str and alibi_mode == "linear"
     no_score_terms = no_alibi and bias is None and softcap is None and sink is None
     no_dropout = type(dropout) is float and dropout == 0
     only_output = return_softmax_lse is False and return_seed_offset is False and lse_gradient is False
     if no_mask_options and no_score_terms and no_dropout and only_output and backend is None and group is None:
-        out = attend_again(query, key, value, startend_row_indices, causal, softmax_scale)  # type: ignore[arg-type]
+        out = None
+        if isinstance(startend_row_indices, FlashMask):
+            out = attend_again(query, key, value, startend_row_indices, causal, softmax_scale)
+        elif isinstance(startend_row_indices, Tensor):
+            out = attend_on_indices(query, key, value, startend_row_indices, causal, softmax_scale)
         if out is not None:
             return out
 

@@ -60,6 +60,12 @@ def _upload(contents: bytes, dtype: np.dtype[Any], shape: tuple[int, ...], devic
     return paddle.to_tensor(np.frombuffer(contents, dtype).reshape(shape), place=device)
 
 
+def queue_upload(array: NDArray[Any], place: Place) -> Tensor:
+    """Queue a copy to a GPU from pinned memory, which Paddle keeps until the copy is done. The host doesn't wait."""
+    pinned = paddle.to_tensor(array, place=paddle.CUDAPinnedPlace())
+    return pinned.cuda(place.gpu_device_id(), blocking=False)
+
+
 def cast(tensor: Tensor, dtype: DType) -> Tensor:
     """Return ``tensor.astype(dtype)``, also for an empty tensor."""
     if tensor.dtype == dtype:

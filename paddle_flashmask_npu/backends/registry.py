@@ -19,10 +19,14 @@ if TYPE_CHECKING:
 DEVICE_OF_BACKEND: dict[str, str | None] = {
     "cpu": "cpu",
     "ascend": "npu",
+    "paddle": "gpu",
     "triton": "gpu",
     "portable": None,
 }
 """Each backend's kind of device, in order of preference. None means every device."""
+
+_FOLDERS = {"paddle": "paddle_kernel"}
+"""The folders that don't have their backend's name, which would shadow a package."""
 
 FALLBACK = "portable"
 """The backend that takes every call on every device, slowly."""
@@ -49,7 +53,8 @@ def names_for(device: str) -> list[str]:
 @lru_cache
 def load(name: str, part: str | None = None) -> Any:
     """Return a backend's package, or its module called ``part``, or None if it has no such module."""
-    path = f".{name}" if part is None else f".{name}.{part}"
+    folder = _FOLDERS.get(name, name)
+    path = f".{folder}" if part is None else f".{folder}.{part}"
     return import_module(path, __package__) if find_spec(path, __package__) else None
 
 

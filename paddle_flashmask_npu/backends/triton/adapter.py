@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from ..._core.cache import LruCache
 from ..._core.paddle_compat import Place, current_cuda_stream, empty
-from ..._core.tensors import FLOAT_DTYPES
+from ..._core.tensors import FLOAT_DTYPES, queue_upload
 from ..contract import AttentionParams, Gradients
 from ..distant_rows import AlibiOrigins
 from . import cuda, passes
@@ -43,7 +43,7 @@ class PaddleDevice:
         return _as_array(empty(list(shape), getattr(paddle, dtype), self.place), dtype)
 
     def upload(self, array: NDArray[Any]) -> Array:
-        return _as_array(_queue_upload(array, self.place), array.dtype.name)
+        return _as_array(queue_upload(array, self.place), array.dtype.name)
 
     def start(self, launch: Launch) -> None:
         self.gpu.start(launch, self.stream)
@@ -100,12 +100,6 @@ def backward(
 
 def _open_gpu(place: Place) -> cuda.Gpu:
     return cuda.Gpu(place.gpu_device_id())
-
-
-def _queue_upload(array: NDArray[Any], place: Place) -> Tensor:
-    """Queue a copy to the GPU from pinned memory, which Paddle keeps until the copy is done."""
-    pinned = paddle.to_tensor(array, place=paddle.CUDAPinnedPlace())
-    return pinned.cuda(place.gpu_device_id(), blocking=False)
 
 
 def _kernel_params(params: AttentionParams, origins: AlibiOrigins | None) -> passes.KernelParams:

@@ -68,8 +68,9 @@ def forward(
     batch, queries, heads, _ = query.shape
     out = device.empty((batch, queries, heads, value.shape[3]), "float32" if float32_out else query.dtype)
     lse = device.empty((batch, heads, queries), "float32")
-    work = uploads.Work(size=device.tile_sizes(max(query.shape[3], value.shape[3])).forward)
-    mask_tables, [schedule] = uploads.tables_for(device, params.pattern, batch, heads, key.shape[2], (work,))
+    # The backward pass's tables go in the same upload. One query is a step of generation, which has no use for them.
+    work = _work(device, query, value)[: 1 if queries == 1 else None]
+    mask_tables, (schedule, *_) = uploads.tables_for(device, params.pattern, batch, heads, key.shape[2], work)
     launcher = _Launcher(device, params, query=query, key=key, value=value, out=out, lse=lse, **mask_tables)
     launcher.start(attend, schedule)
     return out, lse
@@ -94,14 +95,8 @@ def backward(
     """
     batch, queries, heads, dim = query.shape
     _, keys, kv_heads, value_dim = value.shape
-    sizes = device.tile_sizes(max(dim, value_dim))
-    bytes_per_split = 4 * batch * keys * kv_heads * (dim + value_dim)
-    most_splits = min(heads // kv_heads, _SPLIT_BYTES // bytes_per_split) if split_groups else 1
-    work = (
-        uploads.Work(size=sizes.query_gradient),
-        uploads.Work(size=sizes.key_gradients, by_keys=True, most_splits=most_splits),
-    )
-    mask_tables, (by_queries, by_keys) = uploads.tables_for(device, params.pattern, batch, heads, kv_heads, work)
+    work = _work(device, query, value, split_groups=split_groups)
+    mask_tables, (_, by_queries, by_keys) = uploads.tables_for(device, params.pattern, batch, heads, kv_heads, work)
 
     grad_dtype = "float32" if float32_out else query.dtype
     grad_query = device.empty(query.shape, grad_dtype)
@@ -132,6 +127,22 @@ def backward(
         device.start(_sum_launch(key_parts, grad_key, splits))
         device.start(_sum_launch(value_parts, grad_value, splits))
     return grad_query, grad_key, grad_value
+
+
+def _work(device: Device, query: Array, value: Array, *, split_groups: bool = True) -> tuple[uploads.Work, ...]:
+    """Return the work of the forward kernel, of the query's gradient, and of the keys' gradients."""
+    batch, _, heads, dim = query.shape
+    _, keys, kv_heads, value_dim = value.shape
+    widest = max(dim, value_dim)
+    sizes = device.tile_sizes(widest)
+    # At most this much float32 holds one more part of the keys' and the values' gradients.
+    bytes_per_split = 2 * 4 * batch * keys * kv_heads * widest
+    most_splits = min(heads // kv_heads, _SPLIT_BYTES // bytes_per_split) if split_groups else 1
+    return (
+        uploads.Work(size=sizes.forward),
+        uploads.Work(size=sizes.query_gradient),
+        uploads.Work(size=sizes.key_gradients, by_keys=True, most_splits=most_splits),
+    )
 
 
 def _sum_launch(parts: Array, total: Array, splits: int) -> Launch:

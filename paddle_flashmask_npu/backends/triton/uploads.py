@@ -1,4 +1,4 @@
-"""A mask's tables on a device. A pass uploads all that it lacks at once, and the mask keeps them for later calls."""
+"""A mask's tables on a device. Those of all kernels go in one upload, and the mask keeps them for later calls."""
 
 from typing import Any, NamedTuple
 
@@ -40,10 +40,8 @@ def tables_for(
     device: Device, pattern: tables.Pattern, batch: int, heads: int, kv_heads: int, work: tuple[Work, ...]
 ) -> tuple[dict[str, Array], list[DeviceSchedule]]:
     """Return the tables that all kernels share, by their arguments' names, and a schedule for each kernel."""
-    owner = _table_owner(pattern)
-    pass_key = ("triton", device, batch, heads, kv_heads, work)
 
-    def upload_pass(shared: dict[str, NDArray[Any]]) -> tuple[dict[str, Array], list[DeviceSchedule]]:
+    def build() -> tuple[dict[str, Array], list[DeviceSchedule]]:
         schedules = [
             tables.schedule(
                 pattern, batch, heads, heads // kv_heads, size.block_m, size.block_n, by_keys,
@@ -51,21 +49,15 @@ def tables_for(
             )
             for size, by_keys, most_splits in work
         ]  # fmt: skip
-        return _upload(device, shared, schedules, work)
+        return _upload(device, _shared_tables(pattern), schedules, work)
 
-    def upload_first_pass() -> dict[str, Array]:
-        shared, schedules = upload_pass(_shared_tables(pattern))
-        owner.derived(pass_key, lambda: schedules)
-        return shared
-
-    shared = owner.derived(("triton", device, pattern.positions), upload_first_pass)
-    return shared, owner.derived(pass_key, lambda: upload_pass({})[1])
+    return _table_owner(pattern).derived(("triton", device, pattern.positions, batch, heads, kv_heads, work), build)
 
 
 def _upload(
     device: Device, shared: dict[str, NDArray[Any]], schedules: list[tables.TileSchedule], work: tuple[Work, ...]
 ) -> tuple[dict[str, Array], list[DeviceSchedule]]:
-    """Copy some shared tables and the schedules made for ``work`` to the device, in one upload."""
+    """Copy the shared tables and the schedules made for ``work`` to the device, in one upload."""
     own = {f"{name} {i}": getattr(schedule, name) for i, schedule in enumerate(schedules) for name in _SCHEDULE_ARRAYS}
     uploaded = upload_together(device, shared | own)
     on_device = [

@@ -21,6 +21,7 @@ def gpu(device, monkeypatch):
     from paddle_flashmask_npu.backends.triton import adapter, selfcheck, uploads
 
     monkeypatch.setattr(selfcheck, "check_at_first_use", lambda *call: None)
+    monkeypatch.setitem(backends.DEVICE_OF_BACKEND, "paddle", "no device")
     if device == "gpu":
         return None
     if device != "cpu" or os.environ.get("TRITON_INTERPRET") != "1":
@@ -37,7 +38,7 @@ def gpu(device, monkeypatch):
     monkeypatch.setattr(adapter, "current_cuda_stream", lambda place: 0)
     monkeypatch.setattr(adapter, "_as_array", lambda *given: interpreted.allow(plain_array(*given)))
     monkeypatch.setattr(adapter, "empty", lambda shape, *rest: full(shape, float("nan"), *rest))
-    monkeypatch.setattr(adapter, "_queue_upload", lambda array, place: paddle.to_tensor(array, place=place))
+    monkeypatch.setattr(adapter, "queue_upload", lambda array, place: paddle.to_tensor(array, place=place))
     upload_together = uploads.upload_together
     monkeypatch.setattr(
         uploads, "upload_together", lambda *given: interpreted.allow_only_parts(upload_together(*given))

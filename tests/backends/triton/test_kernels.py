@@ -206,7 +206,7 @@ def test_only_live_tiles_are_computed(interpreted, document):
     assert interpreted.products == np.dot(tiles, [2, 3, 4])
 
 
-def test_a_new_mask_costs_each_pass_one_upload(interpreted, monkeypatch):
+def test_a_new_mask_costs_one_upload_for_both_passes(interpreted, monkeypatch):
     inputs = random_inputs(np.random.default_rng(0), 20, dtype="float16")
     mask = fm.masks.causal(20)
     launches_before_upload = []
@@ -219,7 +219,7 @@ def test_a_new_mask_costs_each_pass_one_upload(interpreted, monkeypatch):
     monkeypatch.setattr(paddle, "to_tensor", counted)
     run(inputs, mask)
     run(inputs, mask)
-    assert launches_before_upload == [0, 1]
+    assert launches_before_upload == [0]
 
 
 @pytest.mark.parametrize(
