@@ -129,7 +129,8 @@ class FlashMaskCollator:
                     segments[number] = segment
         if not segments:
             raise ValueError(f"The batch of {len(sample_fields)} samples has no real token. It needs at least one.")
-        self._warn_of_dropped_fields(sample_fields)
+        for number, segment in segments.items():
+            self._warn_of_dropped_fields(sample_fields[number], segment)
         interventions = join_interventions(
             {number: sample_fields[number] for number in segments}, [len(each.ids) for each in segments.values()]
         )
@@ -157,18 +158,17 @@ class FlashMaskCollator:
             )
         return segment
 
-    def _warn_of_dropped_fields(self, samples: list[Fields]) -> None:
-        """Name each per-token field that the packed row leaves out, once in this collator's life."""
-        for sample in samples:
-            for name in dropped_token_fields(sample, self._fills):
-                if name not in self._warned_fields:
-                    warnings.warn(
-                        f"FlashMaskCollator drops the field {name!r}, which has a value for each token. If it chooses "
-                        "the tokens to train on, name it loss_mask. If it numbers documents, name it seq_idx. "
-                        "To keep it, list it in token_fields or label_fields. Otherwise remove it from the samples.",
-                        stacklevel=3,
-                    )
-                    self._warned_fields.add(name)
+    def _warn_of_dropped_fields(self, fields: Fields, segment: Segment) -> None:
+        """Name each per-token field of a sample that the packed row leaves out, once in this collator's life."""
+        for name in dropped_token_fields(fields, segment.labels, self._fills):
+            if name not in self._warned_fields:
+                warnings.warn(
+                    f"FlashMaskCollator drops the field {name!r}, which has a value for each token. If it chooses "
+                    "the tokens to train on, name it loss_mask. If it numbers documents, name it seq_idx. "
+                    "To keep it, list it in token_fields or label_fields. Otherwise remove it from the samples.",
+                    stacklevel=3,
+                )
+                self._warned_fields.add(name)
 
     def _join_segments(self, numbered_segments: dict[int, Segment]) -> dict[str, np.ndarray]:
         """Lay the samples end to end, append the tail of padding, and return the row's per-token fields."""

@@ -225,6 +225,9 @@ WEIGHTED = {"input_ids": IDS, "weights": [0.5] * 5, "text": "hello", "id": 3, "d
     "samples",
     [
         [WEIGHTED, WEIGHTED],
+        [{"input_ids": IDS, "prompt_length": 3, "weights": [0.5] * 4, "scores": [1, 2, 3]}],
+        [{"input_ids": IDS, "prompt_length": 3, "weights": [0.5] * 2, "tags": [7]}],
+        [{"input_ids": IDS, "loss_mask": [0, 0, 1, 0, 1], "weights": [0.5] * 3}],
         {name: [value, value] for name, value in WEIGHTED.items()},
         [fm.PackedBatchSampler([5], 3, too_long="split").cut([WEIGHTED])[1]],
         [fm.PackedBatchSampler([5], 3, too_long="split").cut([WEIGHTED | {"weights": np.ones((1, 5))}])[1]],

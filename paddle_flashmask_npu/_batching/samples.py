@@ -48,14 +48,24 @@ def read_sample(fields: Fields, shift_labels: bool, token_fields: Fills, label_f
     return _read_tokens(standard_fields(fields), shift_labels, token_fields, label_fields)
 
 
-def dropped_token_fields(fields: Fields, kept: Container[str]) -> list[str]:
-    """Return the names of a valid sample's per-token fields that the collator neither knows nor has among ``kept``."""
+def dropped_token_fields(fields: Fields, labels: np.ndarray, kept: Container[str]) -> list[str]:
+    """Return the names of a valid sample's per-token fields that the collator neither knows nor has among ``kept``.
+
+    ``labels`` are the sample's next-token labels, which show where its response lies.
+    """
     unknown = [name for name in fields if name not in KNOWN_FIELDS and name not in kept]
-    if "input_ids" in fields:
-        dropped = [name for name in unknown if is_per_token(fields[name], len(fields["input_ids"]))]
-        return [*dropped, "answer_ids"] if "answer_ids" in fields else dropped
+    stray_answers = ["answer_ids"] if "input_ids" in fields and "answer_ids" in fields else []
     if not unknown:
-        return []
+        return stray_answers
+
+    if "input_ids" in fields:
+        # A field may follow the ids, all predictions, the labels that count, or the response from its first label on.
+        length = len(fields["input_ids"])
+        labelled = np.flatnonzero(labels != IGNORED_LABEL)
+        response_length = len(labels) - 1 - int(labelled[0]) if labelled.size else 0
+        lengths = {length} | {count for count in (length - 1, len(labelled), response_length) if count > 1}
+        dropped = [name for name in unknown if any(is_per_token(fields[name], count) for count in lengths)]
+        return dropped + stray_answers
 
     # Beside a prompt and its answers, a field may follow the prompt, an answer or both, or hold a list for each answer.
     answers = answer_nodes(read_tree(fields))

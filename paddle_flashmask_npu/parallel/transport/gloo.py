@@ -132,6 +132,8 @@ class GlooTransport(Transport):
 def _host_buffer(message: Message) -> Tensor:
     """Return the message's tensor in host memory. A buffer to receive into needs no copy of its contents."""
     tensor = message.tensor
-    if message.is_send or tensor.place.is_cpu_place():
+    if tensor.place.is_cpu_place():
+        return tensor
+    if message.is_send:
         return copy_to(tensor, paddle.CPUPlace())
     return empty(tensor.shape, tensor.dtype, paddle.CPUPlace())
