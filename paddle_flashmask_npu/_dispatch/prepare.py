@@ -83,6 +83,7 @@ def prepare(
         block_mask=block_mask,
         dropout=draw_dropout(dropout, training, fixed_seed_offset, rng_name, place),
         first_head=first_head,
+        has_sink=sink is not None,
     )
     return Operands(query, key, value, bias, sink), params
 

@@ -52,6 +52,8 @@ class AttentionParams(NamedTuple):
     dropout: Dropout | None = None
     first_head: int = 0
     """The global number of this call's first query head, which dropout uses."""
+    has_sink: bool = False
+    """Whether a sink joins the result afterwards. Its gradients need the output before it is rounded."""
 
 
 class Gradients(NamedTuple):

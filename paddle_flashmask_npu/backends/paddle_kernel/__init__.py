@@ -8,5 +8,5 @@ operators in ``passes.py``.
 import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
-    __name__, submod_attrs={"backend": ["backward", "forward", "refusal", "unavailable"]}
+    __name__, submod_attrs={"backend": ["backward", "forward", "refusal", "reservation", "unavailable"]}
 )

@@ -22,6 +22,11 @@ def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) 
     return reason or selfcheck.build_problem(rules.version_for(query.shape[3]), query)
 
 
+def reservation(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> str | None:
+    """Return why a call that names no backend should go elsewhere, or None."""
+    return "it rounds the output, which makes the gradients with a sink less exact" if params.has_sink else None
+
+
 def forward(
     query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, *, float32_out: bool = False
 ) -> tuple[Tensor, Tensor]:

@@ -38,7 +38,7 @@ def version_for(dim: int) -> int:
     """Return the version that Paddle's own function would run, by its flags."""
     version = int(_flag("FLAGS_flash_attn_version"))
     # Version 3 can't be deterministic on wide heads.
-    if version == 3 and dim > 128 and _flag("FLAGS_cudnn_deterministic") and has_known_version_3():
+    if version == 3 and dim > 128 and is_deterministic() and has_known_version_3():
         return 2
     return version
 
@@ -103,7 +103,7 @@ def _version_3_refusal(query: Tensor, params: AttentionParams) -> str | None:
         return f"it takes a block mask only at head dim {_BLOCK_MASK_DIM}, on up to {_MAX_BLOCK_MASK_TOKENS} tokens"
     if params.positions is not whole_positions(params.mask):
         return "it takes a block mask only on a whole sequence"
-    if _flag("FLAGS_cudnn_deterministic"):
+    if is_deterministic():
         return "it takes no block mask under FLAGS_cudnn_deterministic"
     return None
 
@@ -113,6 +113,11 @@ def has_known_version_3() -> bool:
     """Say whether version 3's operators take the arguments of Paddle 3.3, which has a block mask and no group."""
     parameters = inspect.signature(paddle.nn.functional.flashmask_attention).parameters
     return "block_mask" in parameters and "group" not in parameters
+
+
+def is_deterministic() -> bool:
+    """Say whether Paddle's flag asks for kernels that give the same bits in every run."""
+    return bool(_flag("FLAGS_cudnn_deterministic"))
 
 
 def capability(place: Place) -> int:

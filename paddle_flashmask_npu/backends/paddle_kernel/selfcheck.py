@@ -66,7 +66,7 @@ def checks(place: Place) -> Iterator[Check]:
         usual._replace(causal=False, per_key=2, square=False),
         usual._replace(causal=False, per_key=4),
     ]
-    if version == 3:
+    if version == 3 and not rules.is_deterministic():
         kinds.append(usual._replace(block_mask=True))
     for kind in kinds:
         yield Check(name=str(kind), mismatch=partial(_mismatch, kind, place))

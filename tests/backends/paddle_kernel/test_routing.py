@@ -13,7 +13,7 @@ from paddle_flashmask_npu.backends.paddle_kernel import rules
 from paddle_flashmask_npu.masks.positions import whole_positions
 
 from ... import reference
-from ...harness import INDEX_FORMS, random_indices, random_inputs, to_numpy
+from ...harness import INDEX_FORMS, check_attention, random_indices, random_inputs, to_numpy
 
 VERSION = "FLAGS_flash_attn_version"
 DETERMINISTIC = "FLAGS_cudnn_deterministic"
@@ -104,6 +104,17 @@ def test_it_refuses_a_bias_a_shards_block_mask_and_offsets_past_32_bits(trusted)
     trusted.flags[VERSION] = 3
     shard = whole_positions(fm.masks.causal(256)).take(slice(128, 256), slice(0, 128))
     assert "whole sequence" in refusal([1, 128, 1, 128], positions=shard, block_mask=np.ones((1, 1, 2, 2), bool))
+
+
+def test_a_sink_goes_elsewhere_because_the_kernel_would_miss_the_bound(trusted):
+    """Many rows see one key, whose gradient adds up the rounding of their outputs."""
+    tensors = random_inputs(np.random.default_rng(1), 4096, 1, heads=4, kv_heads=1, dtype="float16")
+    visible = np.ones((4096, 1), bool)
+    sink = paddle.full([4], -6.0)
+    check_attention(tensors, visible, sink=sink)
+    assert trusted.calls == []
+    with pytest.raises(AssertionError, match=r"the gradient of \w+ is off"):
+        check_attention(tensors, visible, sink=sink, backend="paddle")
 
 
 def test_a_flag_that_changes_before_the_backward_pass_cannot_change_its_scale(trusted):
