@@ -141,7 +141,7 @@ def flashmask_attention(
         fixed_seed_offset=fixed_seed_offset,
         rng_name=rng_name,
     )
-    out, lse = attend(operands, params, backend, lse_gradient=lse_gradient)
+    out, lse = attend(operands, params, backend, needs_lse=return_softmax_lse, lse_gradient=lse_gradient)
     return results(
         out,
         lse,
@@ -250,7 +250,8 @@ def varlen_attention(
             operands, params, slopes, backend, query_bounds, key_bounds, lse_gradient=lse_gradient
         )
     else:
-        out, lse = attend(operands, params._replace(alibi_slopes=slopes), backend, lse_gradient=lse_gradient)
+        params = params._replace(alibi_slopes=slopes)
+        out, lse = attend(operands, params, backend, needs_lse=return_softmax_lse, lse_gradient=lse_gradient)
     return results(
         out,
         lse,

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 import paddle
+from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.base import core, framework
 from paddle.base.dygraph.tracer import Tracer
@@ -49,6 +50,14 @@ def off_the_host(tensor: Tensor) -> Tensor:
     if 0 in tensor.shape or not (place.is_cpu_place() or place.is_cuda_pinned_place()):
         return tensor
     return copy_to(tensor, current_place())
+
+
+def queue_upload(array: NDArray[Any], place: Place) -> Tensor:
+    """Return a copy of a host array on an NPU, without waiting for the device as ``paddle.to_tensor`` does.
+
+    The copy is queued on the current stream. The plugin takes the bytes at once, so the array may change afterwards.
+    """
+    return paddle.to_tensor(array, place=paddle.CPUPlace())._copy_to(place, False)
 
 
 def shares_memory(first: Tensor, second: Tensor) -> bool:

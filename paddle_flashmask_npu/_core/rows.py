@@ -14,7 +14,7 @@ from paddle import Tensor
 from .arrays import Ints
 from .host_memory import host_view, in_host_memory, take_on_host
 from .paddle_compat import Place
-from .slices import along, narrow, pad, put_at, zeros
+from .slices import along, narrow, pad, zeros
 from .tensors import device_name, dtype_name, without_autocast
 
 
@@ -95,12 +95,6 @@ class RowIndex:
         wide = rows if rows.dtype == paddle.float64 else rows.cast("float32")
         return scatter_add_rows(wide, self._uploaded("positions", rows.place), self.total).cast(rows.dtype)
 
-    def overwrite(self, total: Tensor, rows: Tensor) -> Tensor:
-        """Return float32 ``total`` with ``rows`` at the positions on axis 0. It may change ``total``."""
-        if self.as_slice is not None:
-            return put_at(total, 0, self.as_slice, rows)
-        return overwrite_rows(total, self._uploaded("positions", total.place), rows)
-
     @cached_property
     def first_repeat(self) -> int | None:
         """The smallest position that occurs twice, or None if all are distinct."""
@@ -128,11 +122,6 @@ class RowIndex:
 def gather_rows(tensor: Tensor, positions: Tensor, axis: int = 0) -> Tensor:
     """Return the rows at ``positions``, a flat integer tensor that is already on the device."""
     return paddle.gather(tensor, positions, axis=axis)
-
-
-def overwrite_rows(total: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
-    """Return float32 ``total`` with ``rows`` at ``positions``, a flat integer tensor that is already on the device."""
-    return paddle.scatter(total, positions, rows)
 
 
 def scatter_add_rows(rows: Tensor, positions: Tensor, total: int) -> Tensor:

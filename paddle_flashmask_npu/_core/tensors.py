@@ -78,6 +78,11 @@ def add(total: Tensor, part: Tensor) -> Tensor:
     return total if 0 in total.shape else total + part
 
 
+def negated(tensor: Tensor) -> Tensor:
+    """Return ``-tensor``, without Paddle's `scale` kernel, which an NPU compiles for each new shape."""
+    return tensor * full([1], -1, tensor.dtype, tensor.place)
+
+
 def masked_fill(values: Tensor, condition: Tensor, constant: float) -> Tensor:
     """Return ``values`` with ``constant`` wherever ``condition``, which broadcasts to their shape, is True."""
     return paddle.where(condition.expand(values.shape), _filled_like(values, constant), values)

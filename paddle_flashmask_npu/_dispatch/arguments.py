@@ -60,8 +60,13 @@ def checked_inputs(query: Any, key: Any, value: Any, layout: Layout) -> tuple[Te
             f"got {query.dtype}, {key.dtype} and {value.dtype}"
         )
     if layout is PACKED:
-        query, key, value = (tensor.unsqueeze(0) for tensor in (query, key, value))
+        query, key, value = (_as_one_batch_row(tensor) for tensor in (query, key, value))
     return query, key, value, sizes, place
+
+
+def _as_one_batch_row(tensor: Tensor) -> Tensor:
+    # On an NPU the gradient of unsqueeze waits for the device. But reshape reads a size of 0 as "keep this axis".
+    return tensor.unsqueeze(0) if 0 in tensor.shape else tensor.reshape([1, *tensor.shape])
 
 
 def _autocast(tensor: Tensor, amp_dtype: Any) -> Tensor:

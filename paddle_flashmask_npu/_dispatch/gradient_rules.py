@@ -10,9 +10,10 @@ import paddle
 from paddle import Tensor
 
 from .._core.paddle_compat import full
-from .._core.tensors import without_autocast
+from .._core.tensors import negated, without_autocast
 from ..backends.contract import AttentionParams
 from ..backends.merge import LOWEST, merge, softmax_weight
+from ..backends.transposing import transposed
 
 
 def keeps_float32_output(params: AttentionParams, sink: Tensor | None) -> bool:
@@ -35,7 +36,7 @@ def with_sink(out: Tensor, lse: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
 def sink_gradient(sink: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor) -> Tensor:
     """Return the sink's float32 gradient, from the output and the LSE that include it."""
     # Raising the sink has the same effect as lowering every score.
-    return -_row_shift_gradient(sink, out, lse, grad_out).sum(axis=[0, 2])
+    return negated(_row_shift_gradient(sink, out, lse, grad_out).sum(axis=[0, 2]))
 
 
 def learns_row_bias(params: AttentionParams) -> bool:
@@ -73,7 +74,7 @@ def sink_weight(sink: Tensor, lse: Tensor) -> Tensor:
 
 def _row_shift_gradient(sink: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor) -> Tensor:
     """Return the gradient, ``[batch, heads, queries]``, for raising all of a row's scores together."""
-    delta = (out.astype("float32") * grad_out.astype("float32")).sum(axis=-1).transpose([0, 2, 1])
+    delta = transposed((out.astype("float32") * grad_out.astype("float32")).sum(axis=-1), [0, 2, 1])
     return sink_weight(sink, lse) * delta
 
 

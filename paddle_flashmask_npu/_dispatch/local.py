@@ -1,7 +1,7 @@
 """Attention on one device, as an `AttentionOp` over one backend."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import paddle
 from paddle import Tensor
@@ -9,7 +9,7 @@ from paddle import Tensor
 from .. import backends
 from .._core.paddle_compat import full
 from .._core.tensors import device_type, place_of
-from ..backends.contract import AttentionParams, Backend
+from ..backends.contract import AttentionParams, Backend, BackendWithStatistics
 from .autograd import AttentionOp, ForwardResult, Operands, run
 from .gradient_rules import (
     backend_params,
@@ -23,10 +23,20 @@ from .lse_gradient import LseOfAttention
 
 
 def attend(
-    operands: Operands, params: AttentionParams, backend: str | None, *, lse_gradient: bool = False
+    operands: Operands,
+    params: AttentionParams,
+    backend: str | None,
+    *,
+    needs_lse: bool = True,
+    lse_gradient: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return the output and the LSE of a call that `prepare` has checked. Only the output has a gradient by default."""
+    """Return the output and the LSE of a call that `prepare` has checked. Only the output has a gradient by default.
+
+    Unless it ``needs_lse``, the caller may get None for it.
+    """
     op = local_op(operands, params, backend)
+    if not needs_lse and isinstance(op, LocalAttention) and op.can_do_without_lse(operands):
+        op = AttentionWithoutLse(op)
     out, lse = run(op, operands)
     if lse_gradient and lse is not None and 0 not in lse.shape:
         chosen = op.backend if isinstance(op, LocalAttention) else None
@@ -53,6 +63,11 @@ class LocalAttention:
         self.backend = backend
         self.params = params
 
+    def can_do_without_lse(self, operands: Operands) -> bool:
+        """Return whether the backend has passes that make no LSE, and the rules around it need none."""
+        is_plain = operands.bias is None and not keeps_float32_output(self.params, operands.sink)
+        return is_plain and hasattr(self.backend, "forward_without_lse")
+
     def forward(self, operands: Operands, *, for_backward: bool) -> ForwardResult:
         query, key, value, _, sink = operands
         float32_out = keeps_float32_output(self.params, sink)
@@ -68,6 +83,31 @@ class LocalAttention:
         grad_bias = row_bias_gradient(bias, sink, out, lse, grad_out) if learns_row_bias(self.params) else grads.bias
         grad_sink = None if sink is None else sink_gradient(sink, out, lse, grad_out)
         return Operands(query=grads.query, key=grads.key, value=grads.value, bias=grad_bias, sink=grad_sink)
+
+
+class AttentionWithoutLse:
+    """A `LocalAttention` whose backend keeps statistics of its own for the backward pass, wherever it can."""
+
+    def __init__(self, with_lse: LocalAttention) -> None:
+        self._with_lse = with_lse
+        self._backend = cast(BackendWithStatistics, with_lse.backend)
+        self._has_statistics = False
+
+    def forward(self, operands: Operands, *, for_backward: bool) -> ForwardResult:
+        query, key, value, _, _ = operands
+        result = self._backend.forward_without_lse(query, key, value, self._with_lse.params)
+        if result is None:
+            return self._with_lse.forward(operands, for_backward=for_backward)
+        self._has_statistics = True
+        out, statistics = result
+        return ForwardResult(out=out, lse=None, saved=(query, key, value, out, *statistics))
+
+    def backward(self, saved: Sequence[Any], grad_out: Tensor) -> Operands:
+        if not self._has_statistics:
+            return self._with_lse.backward(saved, grad_out)
+        query, key, value, out, *statistics = saved
+        grads = self._backend.backward_without_lse(query, key, value, out, statistics, grad_out, self._with_lse.params)
+        return Operands(query=grads.query, key=grads.key, value=grads.value)
 
 
 class EmptyAttention:

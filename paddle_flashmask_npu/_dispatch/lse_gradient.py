@@ -12,9 +12,9 @@ from typing import Any
 from paddle import Tensor
 
 from .._core.paddle_compat import full
-from .._core.tensors import masked_fill, place_of
+from .._core.tensors import masked_fill, negated, place_of
 from ..backends.contract import AttentionParams, Backend
-from ..backends.merge import LOWEST
+from ..backends.merge import LOWEST, beside_output
 from .autograd import ForwardResult, Operands
 from .gradient_rules import backend_params, learns_row_bias, sink_weight, sum_to_row_bias
 
@@ -43,7 +43,7 @@ class LseOfAttention:
         place = place_of(query)
         zero_values = full([*value.shape[:3], 1], 0, value.dtype, place)
         ones = full([*query.shape[:3], 1], 1, query.dtype, place)
-        stand_in_out = (-grad_lse).transpose([0, 2, 1]).unsqueeze(3).contiguous()
+        stand_in_out = beside_output(negated(grad_lse)).contiguous()
         grads = self.backend.backward(query, key, zero_values, stand_in_out, lse, ones, backend_params(self.params))
 
         grad_bias = grads.bias

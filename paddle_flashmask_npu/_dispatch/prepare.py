@@ -11,6 +11,7 @@ from .._core.paddle_compat import empty
 from .._core.tensors import place_of
 from ..backends.contract import AttentionParams
 from ..backends.dropout import Dropout
+from ..backends.transposing import transposed
 from ..masks import FlashMask
 from ..masks.positions import Positions
 from .arguments import (
@@ -99,7 +100,7 @@ def results(
 ) -> Tensor | list[Tensor]:
     """Return what the user asked for, in the user's layout: the output alone, or a list that starts with it."""
     if layout is PACKED:
-        out = out.squeeze(0)
+        out = out.squeeze(0) if 0 in out.shape else out.reshape(out.shape[1:])  # On an NPU, squeeze is a kernel.
     if not return_softmax_lse and not return_seed_offset:
         return out
     returned = [out]
@@ -115,4 +116,4 @@ def _packed_lse(lse: Tensor) -> Tensor:
     _, heads, tokens = lse.shape
     if not tokens:
         return empty([0, heads], lse.dtype, place_of(lse))
-    return lse.squeeze(0).transpose([1, 0]).contiguous()
+    return transposed(lse.reshape([heads, tokens]), [1, 0]).contiguous()

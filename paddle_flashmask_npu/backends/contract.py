@@ -4,7 +4,7 @@ A backend is a folder here, with one line in ``registry.py``. Its package offers
 them lazily, so that ``explain`` works without Paddle. The folder holds:
 
 * ``backend.py``: those functions. It may add ``reservation``, which is like ``refusal`` but binds only a call that
-  names no backend.
+  names no backend, and the functions of `BackendWithStatistics`.
 * ``explain.py``: ``explain(request)``, which gives an `Explanation` and needs NumPy only.
 * ``nsa.py``, if it has a kernel for NSA's selected attention: see ``nsa_contract.py``.
 * ``selfcheck.py``, if it checks its device at first use: ``checks(place)``, which yields each `Check`.
@@ -17,6 +17,7 @@ An array with a head axis of size ``n`` (the mask, the block mask, keys and valu
 entry ``h // (heads // n)``. A batch axis of size 1 serves every batch row.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -99,3 +100,24 @@ class Backend(Protocol):
         ``out`` and ``lse`` may come from a larger attention over the same rows. ``grad_out`` has the query's dtype.
         ``out`` has that dtype too, or is float32.
         """
+
+
+class BackendWithStatistics(Protocol):
+    """What a backend may add if making an LSE costs it kernels. It serves calls that have no bias, sink or dropout."""
+
+    def forward_without_lse(
+        self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> tuple[Tensor, Sequence[Tensor]] | None:
+        """Return the output and the backend's own softmax statistics, or None if this call should use `forward`."""
+
+    def backward_without_lse(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        out: Tensor,
+        statistics: Sequence[Tensor],
+        grad_out: Tensor,
+        params: AttentionParams,
+    ) -> Gradients:
+        """Return the gradients, in the query's dtype, from the results of `forward_without_lse`."""

@@ -1,10 +1,10 @@
 """Joining attentions of the same queries over different keys."""
 
 import paddle
-from einops import rearrange
 from paddle import Tensor
 
 from .._core.tensors import without_autocast
+from .transposing import transposed
 
 LOWEST = -3.4028234663852886e38
 """The lowest finite float32. It stands in for a maximum of ``-inf``, from which ``-inf`` can't be subtracted."""
@@ -30,7 +30,8 @@ def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[T
 
 def beside_output(per_row: Tensor) -> Tensor:
     """Lay out values shaped as an LSE so that they broadcast against an output."""
-    return rearrange(per_row, "batch heads queries -> batch queries heads 1")
+    batch, heads, queries = per_row.shape
+    return transposed(per_row, [0, 2, 1]).reshape([batch, queries, heads, 1])
 
 
 def softmax_weight(logit: Tensor) -> Tensor:

@@ -111,7 +111,7 @@ class ForwardPass:
             dropout=dropout,
             first_head=layer.tensor_parallel_rank * query.shape[2],
         )
-        return attend(operands, params, layer.backend)[0]
+        return attend(operands, params, layer.backend, needs_lse=False)[0]
 
     def _layer_mask(self, layer: LayerSettings, keys: int) -> FlashMask:
         """Return the mask of a layer that has ``keys`` keys, cached ones included."""

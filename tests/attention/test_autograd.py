@@ -300,10 +300,7 @@ def test_a_sinks_gradient_does_not_sum_the_outputs_rounding(seed):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("seed", [1, 2])
-def test_with_a_sink_a_lone_keys_gradient_does_not_sum_the_outputs_rounding(seed, dtype, backend, device, request):
-    if backend is None and device == "npu":
-        reason = "Ascend's operator reads the output in half precision"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_with_a_sink_a_lone_keys_gradient_does_not_sum_the_outputs_rounding(seed, dtype, backend):
     rng = np.random.default_rng(seed)
     inputs = random_inputs(rng, 4096, 1, heads=4, kv_heads=1, dim=16, dtype=dtype)
     sink = paddle.full([4], -6.0)

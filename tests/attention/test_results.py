@@ -173,7 +173,7 @@ def test_broadcast_views_are_read_by_their_strides(backend):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_dropout_on_many_rows_that_see_one_key(dtype, backend, device, request):
+def test_dropout_on_many_rows_that_see_one_key(dtype, backend, device):
     rng = np.random.default_rng(0)
     inputs = random_inputs(rng, 600, 1, heads=4, kv_heads=1, dim=64, dtype=dtype)
     if device != "npu" or backend == "portable":
@@ -189,8 +189,5 @@ def test_dropout_on_many_rows_that_see_one_key(dtype, backend, device, request):
         *map(to_numpy, inputs), np.ones((600, 1), bool), to_numpy(grad_out), factors=kept / 0.9
     )
     reference.assert_close(to_numpy(out), expected.out, dtype, "the output")
-    for name in ("query", "value"):
+    for name in ("query", "key", "value"):
         reference.assert_close(to_numpy(grads[name]), expected.grads[name], dtype, f"the gradient of {name}")
-    reason = "the operator reads the output in half precision, and the key's gradient sums every row's rounding"
-    request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
-    reference.assert_close(to_numpy(grads["key"]), expected.grads["key"], dtype, "the gradient of key")

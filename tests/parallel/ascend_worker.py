@@ -64,7 +64,17 @@ def later_layers_never_wait_for_the_device(group):
         for _ in range(2):
             with fake_ascend.watch() as seen:
                 paddle.grad([cp.attention(plan=plan, **leaves)], list(leaves.values()), [grad_out])
-        assert (seen.host_waits, seen.unsound_kernels) == (0, []), algorithm
+        assert (seen.host_waits, seen.unsound_kernels, seen.compiling_kernels) == (0, [], []), (algorithm, seen)
+
+
+def host_waits_for_two_of_paddles_messages(group):
+    """What the transport avoids. Without this, the test above could pass on a double that didn't model it."""
+    tensors = [paddle.empty([4], "float32") for _ in range(2)]
+    with fake_ascend.watch() as seen:
+        tasks = [dist.stream.all_reduce(tensor, group=group, sync_op=False) for tensor in tensors]
+    for task in tasks:
+        task.wait()
+    return seen.host_waits
 
 
 if __name__ == "__main__":
@@ -77,5 +87,7 @@ if __name__ == "__main__":
     if on_hccl:
         autocast(world)
         later_layers_never_wait_for_the_device(world)
+        # Now and then the first transfer is over by itself, so try a few times.
+        assert sum(host_waits_for_two_of_paddles_messages(world) for _ in range(5))
         awkward_lengths_and_head_counts(world)
         ranks_that_disagree_all_raise(world)

@@ -20,12 +20,16 @@ DOCUMENTS = np.array([1311, 97, 2460, 533, 1790, 41, 868, 1092])
 TILE = 128
 
 
+def document_lengths(tokens: int) -> list[int]:
+    """Return `DOCUMENTS`, scaled to add up to this many tokens."""
+    document_ends = DOCUMENTS.cumsum() * tokens // DOCUMENTS.sum()
+    return np.diff(document_ends, prepend=0).tolist()
+
+
 def named_masks(tokens: int) -> Iterator[tuple[str, fm.FlashMask]]:
     """Yield a mask of each family, and then some masks that belong to none."""
-    document_ends = DOCUMENTS.cumsum() * tokens // DOCUMENTS.sum()
-    lengths = np.diff(document_ends, prepend=0).tolist()
-    for family in FAMILIES:
-        yield family, example(family, lengths)
+    for family in (*FAMILIES, "dilated_window", "neighbourhood", "scattered_globals"):
+        yield family, example(family, document_lengths(tokens))
 
     yield "documents of 32 tokens", fm.masks.causal_document([32] * (tokens // 32))
     block_starts = np.arange(tokens) // 256 * 256

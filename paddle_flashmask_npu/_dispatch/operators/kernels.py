@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 
 from ..._core.paddle_compat import full
-from ..._core.tensors import cast, keep_where, place_of
+from ..._core.tensors import cast, keep_where, on_device, place_of
 from ...backends.contract import AttentionParams
 from ...masks import FlashMask
 from ...masks.positions import Positions, whole_positions
@@ -63,7 +63,7 @@ def flashmask_attention(
     )
     out, lse = _forward(operands, params)
     if not dropout:
-        return out, None, lse, full([2], 0, paddle.int64, place_of(query))
+        return out, None, lse, on_device(np.zeros(2, np.int64), place_of(query))
     pair = _NOT_TRAINING if params.dropout is None else [params.dropout.seed, params.dropout.offset]
     if pair == [0, 0]:
         _zero_seed_was_used.set()

@@ -1,103 +1,85 @@
-"""Results that many calls contribute to: the output, the LSE and the gradients.
+"""Results that several calls contribute to. Each call changes only its own tokens, in place."""
 
-Writing some rows of a tensor on an NPU copies all of it. With many calls on many tokens, that would be quadratic. So a
-result is kept as chunks of tokens, and each call joins, rewrites and splits only the chunks that it touches.
-"""
-
-from typing import NamedTuple
-
-import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..._core.arrays import Ints, ceil_div
-from ..._core.paddle_compat import Place, full
-from ..._core.slices import join
-from .indices import TokenIndex, spread_and_sum
+from ..._core.paddle_compat import DType, empty, full
+from ..._core.tensors import masked_fill
+from ..merge import LOWEST
+from . import movement
+from .movement import Tokens
+from .planning import Uses
+from .views import View
 
-SHORTEST_CHUNK = 512
-CALLS_PER_CHUNK = 4
-"""Joining and splitting chunks are copies too, so a plan of a few calls has only one chunk."""
-SPARE_CHUNK = -1
-"""The number of an extra chunk of one token, after all others, where the results of padding rows go."""
-
-
-class Chunking(NamedTuple):
-    """A division of ``tokens`` tokens into chunks of ``length``. The last chunk may be shorter."""
-
-    tokens: int
-    length: int
-
-    @classmethod
-    def for_calls(cls, tokens: int, calls: int) -> "Chunking":
-        """Return the chunking that suits a plan with this number of calls."""
-        chunks = max(1, calls // CALLS_PER_CHUNK)
-        return cls(tokens=tokens, length=max(SHORTEST_CHUNK, ceil_div(tokens, chunks)))
-
-    def touched_by(self, first_tokens: Ints, last_tokens: Ints) -> tuple[list[int], Ints]:
-        """Return the chunks that some ranges of tokens touch, and how far each range moves when just those are joined.
-
-        The ranges include their last tokens. With chunks of 4, the ranges 1 to 2 and 9 to 12 touch the chunks
-        ``[0, 2, 3]``. Chunk 1 is left out of the join, so the ranges move by ``[0, -4]``.
-        """
-        first_chunks = first_tokens // self.length
-        last_chunks = last_tokens // self.length
-        size = self.tokens // self.length + 2
-        begins = np.bincount(first_chunks.reshape(-1), minlength=size)
-        finishes = np.bincount(last_chunks.reshape(-1) + 1, minlength=size)
-        is_touched = (begins - finishes).cumsum() > 0
-        chunks_left_out_before = (~is_touched).cumsum()[first_chunks]
-        return np.flatnonzero(is_touched).tolist(), -chunks_left_out_before * self.length
-
-    def joined_length(self, chunks: list[int]) -> int:
-        """Return the number of tokens in these chunks, none of which is the spare one."""
-        return sum(min(self.length, self.tokens - chunk * self.length) for chunk in chunks)
-
-
-class Chunkings(NamedTuple):
-    """How a pass divides its query tokens and its key tokens."""
-
-    rows: Chunking
-    columns: Chunking
-
-
-class TouchedChunks(NamedTuple):
-    """Where a call's results go."""
-
-    chunks: list[int]
-    """The numbers of the chunks that the call touches, in order."""
-    tokens: TokenIndex
-    """Where each of the call's tokens lies once those chunks are joined."""
+_MINUS_INFINITY = float("-inf")
 
 
 class Accumulator:
-    """A float32 ``[tokens, *token_shape]`` result, kept in chunks. At first it is ``initial`` everywhere."""
+    """A ``[tokens, ...]`` result. It holds ``initial`` for the tokens that no call has written."""
 
-    def __init__(self, chunking: Chunking, token_shape: list[int], initial: float, place: Place) -> None:
-        full_chunks, remainder = divmod(chunking.tokens, chunking.length)
-        lengths = [chunking.length] * full_chunks
-        if remainder:
-            lengths.append(remainder)
-        lengths.append(1)  # The spare chunk.
-        # On an NPU nothing is written in place, so chunks of one length can start as the same tensor.
-        filled = {length: full([length, *token_shape], initial, paddle.float32, place) for length in set(lengths)}
-        self._chunks = [filled[length] for length in lengths]
+    def __init__(self, like: Tensor, shape: list[int], dtype: DType, uses: Uses, initial: float = 0) -> None:
+        self._place = like.place
+        self._shape = shape
+        self._dtype = dtype
+        self._is_written_once = uses.every_token and uses.most == 1
+        self._is_shared = uses.most > 1
+        self._initial = initial
+        self._total: Tensor | None = None
 
-    def read(self, chunks: list[int]) -> Tensor:
-        """Return these chunks, joined."""
-        return join([self._chunks[chunk] for chunk in chunks], axis=0)
+    @property
+    def is_untouched(self) -> bool:
+        return self._total is None
 
-    def write(self, chunks: list[int], joined: Tensor) -> None:
-        """Replace these chunks with the parts of ``joined``, which is shaped as `read` returns them."""
-        lengths = [self._chunks[chunk].shape[0] for chunk in chunks]
-        parts = paddle.split(joined, lengths) if len(lengths) > 1 else [joined]
-        for chunk, part in zip(chunks, parts, strict=True):
-            self._chunks[chunk] = part
+    @property
+    def total(self) -> Tensor:
+        """The result so far."""
+        if self._total is None:
+            if self._is_written_once:
+                self._total = empty(self._shape, self._dtype, self._place)
+            else:
+                self._total = full(self._shape, self._initial, self._dtype, self._place)
+        return self._total
 
-    def add(self, target: TouchedChunks, part: Tensor) -> None:
-        """Add a call's float32 share to the result."""
-        self.write(target.chunks, self.read(target.chunks) + spread_and_sum(part, target.tokens))
+    def overwrite(self, tokens: Tokens, part: Tensor) -> None:
+        """Set these tokens to ``part``, which becomes the result itself if it is all of it."""
+        if tokens.are_all_of(self._shape[0]):
+            self._total = part.astype(self._dtype)
+        else:
+            tokens.overwrite(self.total, part.astype(self._dtype))
 
-    def result(self) -> Tensor:
-        """Return all the tokens, without the spare one."""
-        return join(self._chunks[:SPARE_CHUNK], axis=0)
+    def add(self, tokens: Tokens, part: Tensor) -> None:
+        """Add ``part`` to these tokens, which may repeat. The initial value must be 0."""
+        if not self._is_shared or (self.is_untouched and tokens.are_all_of(self._shape[0])):
+            self.overwrite(tokens, part)
+        else:
+            tokens.add(self.total, part.astype(self._dtype))
+
+
+class OutputAccumulator:
+    """The ``[tokens, heads, dim]`` output and the ``[tokens, heads]`` LSE over the keys of all calls so far."""
+
+    def __init__(self, query: Tensor, value_dim: int, uses: Uses) -> None:
+        """``query`` is folded. The output is float32 if a row is in several calls, and otherwise has its dtype."""
+        tokens, heads, _ = query.shape
+        self._is_shared = uses.most > 1
+        dtype = paddle.float32 if self._is_shared else query.dtype
+        self.out = Accumulator(query, [tokens, heads, value_dim], dtype, uses)
+        self.lse = Accumulator(query, [tokens, heads], paddle.float32, uses, initial=_MINUS_INFINITY)
+
+    def merge(self, rows: Tokens, out: Tensor, lse: Tensor, *, may_see_nothing: bool) -> None:
+        """Merge in one call's results. ``may_see_nothing`` says whether its LSE can be ``-inf``.
+
+        The new output's share is ``sigmoid(lse - earlier lse)``. An earlier output of 2 with an LSE of ``log(1)``, and
+        a new one of 6 with ``log(3)``, give a share of 3/4, and so an output of 5 with an LSE of ``log(4)``.
+        """
+        if self._is_shared and not self.out.is_untouched:
+            earlier_lse = movement.as_tensor(rows.take(self.lse.total))
+            log_ratio = lse - earlier_lse
+            if may_see_nothing:  # Where both are -inf, their difference is NaN.
+                log_ratio = masked_fill(log_ratio, lse < LOWEST, _MINUS_INFINITY)
+            share = View.of(paddle.nn.functional.sigmoid(log_ratio)).reshape([*lse.shape, 1])
+            out = movement.blend(rows.take(self.out.total), out.astype("float32"), share)
+            # The larger LSE, less the log of its share.
+            lse = paddle.maximum(lse, earlier_lse) - paddle.nn.functional.log_sigmoid(log_ratio.abs())
+        self.out.overwrite(rows, out)
+        self.lse.overwrite(rows, lse)

@@ -1,10 +1,10 @@
 """CANN's operator libraries, through ctypes. `launch` runs any aclnn operator on Paddle's current stream."""
 
 import ctypes
-import math
-from collections.abc import Sequence
-from contextlib import ExitStack
-from ctypes import POINTER, byref, c_char_p, c_double, c_int32, c_int64, c_uint64, c_void_p
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int32, c_int64, c_uint64, c_void_p
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +12,7 @@ import paddle
 from paddle import Tensor
 
 from ..._core.paddle_compat import Place, empty
+from .views import View, contiguous_strides
 
 # In the order in which Paddle searches them. Newer releases keep attention in a library of its own.
 OPERATOR_LIBRARIES = ("libcust_opapi.so", "libopapi.so", "libopapi_transformer.so")
@@ -35,6 +36,8 @@ _RUNTIME = {
     # dims, rank, dtype, strides, offset, format, storage dims, storage rank, data
     "aclCreateTensor": (c_void_p, [_INTS, c_uint64, c_int32, _INTS, c_int64, c_int32, _INTS, c_uint64, c_void_p]),
     "aclCreateIntArray": (c_void_p, [_INTS, c_uint64]),
+    "aclCreateScalar": (c_void_p, [c_void_p, c_int32]),
+    "aclDestroyScalar": (c_int32, [c_void_p]),
     "aclDestroyTensor": (c_int32, [c_void_p]),
     "aclDestroyIntArray": (c_int32, [c_void_p]),
     "aclGetRecentErrMsg": (c_char_p, []),
@@ -43,10 +46,19 @@ _RUNTIME = {
     "aclrtSetCurrentContext": (c_int32, [c_void_p]),
 }
 
-Argument: TypeAlias = Tensor | Sequence[int] | float | int | str | None
-"""An ``aclTensor*``, an ``aclIntArray*``, a ``double``, an ``int64_t``, a ``char*``, or a null handle."""
+
+@dataclass(frozen=True)
+class Scalar:
+    """A float32 number for an argument that is an ``aclScalar*``."""
+
+    value: float
 
 
+Argument: TypeAlias = Tensor | View | Scalar | Sequence[int] | float | int | str | None
+"""An ``aclTensor*``, an ``aclScalar*``, an ``aclIntArray*``, a ``double``, an ``int64_t``, a ``char*``, or null."""
+
+
+@lru_cache
 def has(*operators: str) -> bool:
     """Return whether this CANN has both functions of each of these operators, which are named without ``aclnn``."""
     return all(_symbol(f"aclnn{name}{half}") is not None for name in operators for half in ("GetWorkspaceSize", ""))
@@ -67,24 +79,46 @@ def launch(operator: str, place: Place, *arguments: Argument) -> None:
     """Queue ``aclnn<operator>`` on the current stream of the device at ``place``. It doesn't wait for the result.
 
     ``arguments`` are those of ``aclnn<operator>GetWorkspaceSize`` less the last two, and each one's Python type gives
-    its C type (see `Argument`): pass ``1.0`` for a double and ``1`` for an integer. Outputs must be contiguous.
+    its C type (see `Argument`): pass ``1.0`` for a double and ``1`` for an integer.
 
     The tensors and the workspace are held until the work is queued. From then on the stream's order protects them, as
     it does for Paddle's own kernels: whatever reuses their memory is queued later.
     """
-    device = place.custom_device_id()
-    stream = paddle.device.current_stream(paddle.CustomPlace("npu", device)).stream_base.raw_stream
-    arguments = tuple(argument.contiguous() if isinstance(argument, Tensor) else argument for argument in arguments)
-    # A thread has no context until it is given one, and backward may run on a thread of its own.
-    _call("aclrtSetCurrentContext", _context(device))
-    with ExitStack() as handles:
+    with device_context(place.custom_device_id()), ExitStack() as handles:
         size = c_uint64()
         executor = c_void_p()
         converted = [_to_c_value(argument, handles) for argument in arguments]
         _call(f"aclnn{operator}GetWorkspaceSize", *converted, byref(size), byref(executor))
         workspace = _workspace(size.value, place, executor)
         address = None if workspace is None else workspace.data_ptr()
-        _call(f"aclnn{operator}", c_void_p(address), size, executor, c_void_p(stream))
+        _call(f"aclnn{operator}", c_void_p(address), size, executor, c_void_p(current_stream(place)))
+
+
+def current_stream(place: Place) -> int:
+    """Return the ``aclrtStream`` on which Paddle queues this device's work."""
+    stream = paddle.device.current_stream(paddle.CustomPlace("npu", place.custom_device_id()))
+    return int(stream.stream_base.raw_stream)
+
+
+@contextmanager
+def device_context(device: int) -> Iterator[None]:
+    """Give this thread the device's context, and afterwards the one that it had.
+
+    A thread has none until it is given one, and backward may run on a thread of its own. paddle-custom-npu remembers
+    which device a thread is on, and would go on launching in a context that we left changed.
+    """
+    earlier = c_void_p()
+    _symbol("aclrtGetCurrentContext")(byref(earlier))  # This fails, and leaves it null, if the thread has none.
+    context = _context(device)
+    if context.value == earlier.value:
+        yield
+        return
+    _call("aclrtSetCurrentContext", context)
+    try:
+        yield
+    finally:
+        if earlier:
+            _call("aclrtSetCurrentContext", earlier)
 
 
 def _workspace(size: int, place: Place, executor: c_void_p) -> Tensor | None:
@@ -109,9 +143,12 @@ def _to_c_value(argument: Argument, handles: ExitStack) -> c_void_p | c_char_p |
         return c_double(argument)
     if isinstance(argument, int):
         return c_int64(argument)
-    if isinstance(argument, Tensor):
+    if isinstance(argument, (Tensor, View)):
         kind = "Tensor"
-        handle = _tensor_handle(argument)
+        handle = _tensor_handle(View.of(argument))
+    elif isinstance(argument, Scalar):
+        kind = "Scalar"
+        handle = _symbol("aclCreateScalar")(byref(c_float(argument.value)), _DTYPE_CODES[paddle.float32])
     elif isinstance(argument, Sequence):
         kind = "IntArray"
         handle = _symbol("aclCreateIntArray")(_int64_array(argument), len(argument))
@@ -123,16 +160,20 @@ def _to_c_value(argument: Argument, handles: ExitStack) -> c_void_p | c_char_p |
     return c_void_p(handle)
 
 
-def _tensor_handle(tensor: Tensor) -> int | None:
-    """Describe a contiguous tensor to CANN. Return the ``aclTensor*``, or None if CANN fails to make one."""
-    shape = tensor.shape
-    rank = len(shape)
-    dims = _int64_array(shape)
-    strides = _int64_array([math.prod(shape[axis + 1 :]) for axis in range(rank)])
-    offset = 0
-    layout = _FORMAT_NCHW if rank == 4 else _FORMAT_ND  # As Paddle's own kernels do.
-    create = _symbol("aclCreateTensor")
-    return create(dims, rank, _DTYPE_CODES[tensor.dtype], strides, offset, layout, dims, rank, tensor.data_ptr())
+def _tensor_handle(view: View) -> int | None:
+    """Describe a view to CANN. Return the ``aclTensor*``, or None if CANN fails to make one."""
+    address = view.tensor.data_ptr()
+    if view.is_contiguous:
+        # To CANN this is a whole tensor, which it reads and writes where it lies.
+        address += view.offset * view.tensor.element_size()
+        view = View(tensor=view.tensor, shape=view.shape, strides=contiguous_strides(view.shape), offset=0)
+        storage = view.shape
+    else:
+        storage = (View.of(view.tensor).extent,)
+    rank = len(view.shape)
+    layout = _FORMAT_NCHW if len(storage) == 4 else _FORMAT_ND  # As Paddle's own kernels do.
+    elements = (_int64_array(view.shape), rank, _DTYPE_CODES[view.dtype], _int64_array(view.strides), view.offset)
+    return _symbol("aclCreateTensor")(*elements, layout, _int64_array(storage), len(storage), address)
 
 
 def _int64_array(values: Sequence[Any]) -> "ctypes.Array[c_int64]":

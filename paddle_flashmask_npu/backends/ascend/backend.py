@@ -1,26 +1,21 @@
 """The backend's functions: what it refuses, and its two passes behind their checks at first use."""
 
+from collections.abc import Sequence
+
 from paddle import Tensor
 
-from ...masks.intervals import FEW_RUNS
 from .. import selfcheck as driver
 from ..contract import AttentionParams, Gradients
-from . import aclnn, operator, passes, selfcheck
-from .planning import DenseCall
-
-_NEGLIGIBLE_BIAS = 100
-"""A key whose bias lies this far below its row's largest has no weight."""
+from . import aclnn, movement, operator, passes, selfcheck
 
 
 def unavailable() -> str | None:
     """Return why CANN's attention operator can't be launched on this machine, or None if it can."""
-    return aclnn.missing(*operator.BATCHED, *operator.PACKED)
+    return aclnn.missing(*operator.BATCHED, *operator.PACKED, *movement.OPERATORS)
 
 
 def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> str | None:
     """Return why the operator can't run this call, forward and backward, or None if it can."""
-    if params.mask.max_runs > FEW_RUNS:
-        return f"it takes at most {FEW_RUNS} runs of rows in a column"
     if params.softcap is not None:
         return "Ascend's operator has no softcap"
     if params.bias_needs_grad:
@@ -35,9 +30,7 @@ def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) 
         return f"Ascend's operator takes up to {operator.MAX_TOKEN_STRIDE} elements a token, over all heads"
     if params.dropout is not None and not aclnn.has(operator.DROPOUT):
         return aclnn.missing(operator.DROPOUT)
-    # The operator scales a bias too, so it is given the bias over the scale, which must fit the query's dtype.
-    largest_scaled_bias = abs(params.scale) * operator.LARGEST_BIAS[query.dtype]
-    if largest_scaled_bias < _NEGLIGIBLE_BIAS and _needs_a_bias_tensor(query, params):
+    if not operator.takes_a_bias(params.scale, query.dtype) and _needs_a_bias_tensor(query, params):
         return f"softmax_scale is too near 0 for Ascend's operator to take a bias in {query.dtype}"
     return None
 
@@ -58,7 +51,7 @@ def forward(
     query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, *, float32_out: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Return the output and the LSE, after checking any kind of operator call that this device hasn't yet made."""
-    _check_first_use(query, params)
+    _check_first_use(query, value, params)
     return passes.forward(query, key, value, params, float32_out=float32_out)
 
 
@@ -74,19 +67,31 @@ def backward(
     float32_out: bool = False,
 ) -> Gradients:
     """Return the gradients, after checking any kind of operator call that this device hasn't yet made."""
-    _check_first_use(query, params)
+    _check_first_use(query, value, params)
     return passes.backward(query, key, value, out, lse, grad_out, params, float32_out=float32_out)
+
+
+def forward_without_lse(
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+) -> tuple[Tensor, Sequence[Tensor]] | None:
+    """Return the output and the operator's own statistics, or None if the plan needs an LSE to merge its calls."""
+    _check_first_use(query, value, params)
+    return passes.forward_without_lse(query, key, value, params)
+
+
+backward_without_lse = passes.backward_without_lse  # The check before the forward pass covered this one too.
 
 
 def _needs_a_bias_tensor(query: Tensor, params: AttentionParams) -> bool:
     """Return whether the operator would be given a bias: the caller's own, or ALiBi in a dense call."""
     if params.bias is None and params.alibi_slopes is None:
         return False
-    return any(isinstance(call, DenseCall) for call in passes.plan_of(query, params).calls)
+    return bool(passes.plan_of(query, params).dense_calls)
 
 
-def _check_first_use(query: Tensor, params: AttentionParams) -> None:
+def _check_first_use(query: Tensor, value: Tensor, params: AttentionParams) -> None:
     """Raise if this device gives wrong results for a kind of operator call that the plan needs."""
-    for kind in selfcheck.kinds_in(passes.plan_of(query, params), params, query.dtype):
+    dims = (query.shape[3], value.shape[3])
+    for kind in selfcheck.kinds_in(passes.plan_of(query, params), params, query.dtype, dims):
         check = selfcheck.attention_check(kind, query.place)
         driver.require(check.name, query.place, check.mismatch)

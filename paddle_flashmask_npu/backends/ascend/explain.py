@@ -2,32 +2,59 @@
 
 from ...masks.positions import whole_positions
 from ..explain import ExplainRequest, Explanation, plural
-from .planning import OperatorCall, PlanOptions, SparseMode, plan_for
+from .planning import CallPlan, OperatorCall, PlanOptions, SparseMode, plan_for
+
+_FIXED_WORKSPACE = 20 * 2**20 + 48 * 2 * 512 * 512 * 4
+"""What CANN 8.0's backward reserves whatever the call: 20 MiB, and two float32 tiles for each of 48 vector cores."""
 
 
 def explain(request: ExplainRequest) -> Explanation:
     """Plan the calls, as a real pass would, and describe them with one line for each sparse mode."""
     mask = request.mask
-    options = PlanOptions(batch=mask.shape[0], heads=request.heads, alibi=request.alibi, dropout=request.dropout)
+    options = PlanOptions(
+        batch=mask.shape[0],
+        heads=request.heads,
+        alibi=request.alibi and not request.bias,
+        bias=request.bias,
+        dropout=request.dropout,
+    )
     plan = plan_for(mask, whole_positions(mask), options)
-    calls_by_mode: dict[SparseMode, list[OperatorCall]] = {}
+    calls_by_modes: dict[tuple[SparseMode, SparseMode], list[OperatorCall]] = {}
     for call in plan.calls:
-        calls_by_mode.setdefault(call.mode, []).append(call)
+        calls_by_modes.setdefault((call.mode, call.forward_mode), []).append(call)
     return Explanation(
         backend=request.backend,
-        route=tuple(_route_line(mode, calls, alibi=request.alibi) for mode, calls in calls_by_mode.items()),
+        route=tuple(_route_line(calls, request) for calls in calls_by_modes.values()),
         calls=len(plan.calls),
         computed_pairs=plan.computed_pairs,
         visible_pairs=mask.visible_pairs,
         mask_bytes=plan.mask_bytes,
+        workspace_bytes=max((_workspace_bytes(call, plan, request) for call in plan.calls), default=0),
     )
 
 
-def _route_line(mode: SparseMode, calls: list[OperatorCall], *, alibi: bool) -> str:
-    """Return a line such as "1 causal call (sparse mode 3): 3 sequences, 21,425 pairs"."""
+def _route_line(calls: list[OperatorCall], request: ExplainRequest) -> str:
+    """Return a line such as "1 band call (sparse mode 4): 3 sequences, 21,425 pairs", for calls of the same modes."""
+    mode = calls[0].mode
     is_dense = mode is SparseMode.DENSE
+    notes = [f"sparse mode {mode.value}"]
+    if calls[0].forward_mode is not mode:
+        notes.append(f"forward as {calls[0].forward_mode.value}")
+    if request.bias:
+        notes.append("with a bias")
+    if is_dense and request.alibi:
+        notes.append("ALiBi as a bias")
     heading = plural(len(calls), f"{mode.label} call")
-    note = ", ALiBi as a bias" if is_dense and alibi else ""
     sequences = plural(sum(call.sequences for call in calls), "strip" if is_dense else "sequence")
     pairs = plural(sum(call.computed_pairs for call in calls), "pair")
-    return f"{heading} (sparse mode {mode.value}{note}): {sequences}, {pairs}"
+    return f"{heading} ({', '.join(notes)}): {sequences}, {pairs}"
+
+
+def _workspace_bytes(call: OperatorCall, plan: CallPlan, request: ExplainRequest) -> int:
+    """Estimate the scratch of a call's backward launch, which is larger than forward's, as CANN 8.0 adds it up."""
+    heads = plan.heads_in_plane
+    kv_heads = max(1, request.kv_heads // plan.head_groups)
+    float32_gradients = 4 * request.head_dim * (call.num_rows * heads + 2 * call.num_columns * kv_heads)
+    deltas = 4 * 8 * call.num_rows * heads  # Each is stored in 8 lanes.
+    dropout_as_bytes = call.area * heads if request.dropout else 0
+    return _FIXED_WORKSPACE + float32_gradients + deltas + dropout_as_bytes

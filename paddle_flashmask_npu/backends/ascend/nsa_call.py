@@ -7,7 +7,6 @@ that can see all its slots' worth of keys must list no block after its own, and 
 
 import numpy as np
 import paddle
-from einops import rearrange
 from paddle import Tensor
 
 from ..._core.arrays import Ints, ceil_div, concat_ranges
@@ -17,8 +16,10 @@ from ..._core.slices import narrow, pad
 from ..._core.tensors import on_device, without_autocast
 from ..contract import Gradients
 from ..nsa_contract import Selection
-from . import aclnn, operator
+from . import aclnn, movement, operator
+from .operator import Statistics
 from .planning import SparseMode
+from .views import View
 
 NSA = operator.OperatorNames(forward="NsaSelectedAttention", backward="NsaSelectedAttentionGrad")
 DIM = 192
@@ -70,17 +71,15 @@ class NsaCall:
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Launch the operator. Return the output, and the float32 LSE, ``[1, heads, queries]``."""
         _, num_queries, heads, _ = query.shape
-        row_max = empty([self.num_rows, heads, operator.LANES], paddle.float32, self._place)
-        row_sum = empty(row_max.shape, paddle.float32, self._place)
+        statistics = Statistics.allocate(self.num_rows * heads, self._place)
         out = empty([self.num_rows, heads, VALUE_DIM], query.dtype, self._place)
         query_ends, key_ends = self._sequence_ends()
         inputs = [*self._padded_inputs(query, key, value), self._block_indices(), self._mask(), query_ends, key_ends]
         attributes = [self._selection.scale, heads, "TND", self.mode, self.block_size, self.block_count]
-        aclnn.launch(NSA.forward, self._place, *inputs, *attributes, row_max, row_sum, out)
+        aclnn.launch(NSA.forward, self._place, *inputs, *attributes, *self._by_row(statistics, heads), out)
 
-        lse = row_max[:, :, 0] + paddle.log(row_sum[:, :, 0])
-        lse = pad(lse, axis=0, size=num_queries, value=float("-inf"))
-        lse = rearrange(lse, "rows heads -> 1 heads rows").contiguous()
+        lse = movement.copy(statistics.lse().split_first_axis([1, self.num_rows, heads]).transpose([0, 2, 1]))
+        lse = pad(lse, axis=2, size=num_queries, value=float("-inf"))
         return _callers_rows(out, num_queries, dim=value.shape[3]), lse
 
     @without_autocast
@@ -92,8 +91,8 @@ class NsaCall:
         inputs = self._padded_inputs(query, key, value)
         out = self._operators_rows(out, VALUE_DIM)
         grad_out = self._operators_rows(grad_out, VALUE_DIM)
-        lse = rearrange(lse, "1 heads rows -> rows heads 1")[: self.num_rows]
-        row_max, row_sum = operator.statistics_from_lse(lse)
+        lse_by_row = movement.copy(View.of(lse).narrow(2, 0, self.num_rows).transpose([0, 2, 1]))
+        row_max, row_sum = self._by_row(Statistics.from_lse(View.of(lse_by_row)), heads)
         query_ends, key_ends = self._sequence_ends()
         tensors = [*inputs, out, grad_out, row_max, row_sum, self._block_indices(), query_ends, key_ends, self._mask()]
         attributes = [self._selection.scale, self.block_size, self.block_count, heads, "TND", self.mode]
@@ -104,6 +103,10 @@ class NsaCall:
             key=self._callers_columns(grad_key, key.shape),
             value=self._callers_columns(grad_value, value.shape),
         )
+
+    def _by_row(self, statistics: Statistics, heads: int) -> list[View]:
+        """Return the statistics as ``[num_rows, heads, lanes]``, which for this operator is also their order."""
+        return [statistic.split_first_axis([self.num_rows, heads]) for statistic in statistics]
 
     def _padded_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Return query, key and value in the operator's sizes."""

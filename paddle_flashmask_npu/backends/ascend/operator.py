@@ -1,5 +1,6 @@
 """CANN's attention operator: its limits, its arguments in their order, its compressed masks and its dropout mask."""
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -8,9 +9,10 @@ import paddle
 from paddle import Tensor
 
 from ..._core.arrays import ceil_div
-from ..._core.paddle_compat import Place, empty, full
+from ..._core.paddle_compat import DType, Place, empty
 from . import aclnn
 from .planning.calls import PREFIX_SHAPE, TRIANGLE_SHAPE, SparseMode
+from .views import View
 
 
 class OperatorNames(NamedTuple):
@@ -23,12 +25,16 @@ class OperatorNames(NamedTuple):
 BATCHED = OperatorNames(forward="FlashAttentionScore", backward="FlashAttentionScoreGrad")
 PACKED = OperatorNames(forward="FlashAttentionVarLenScore", backward="FlashAttentionUnpaddingScoreGrad")
 PACKED_WITH_ALIBI = OperatorNames(forward="FlashAttentionVarLenScoreV2", backward="FlashAttentionUnpaddingScoreGradV2")
+PACKED_BY_TOKEN = OperatorNames(forward="FlashAttentionVarLenScoreV4", backward="FlashAttentionUnpaddingScoreGradV4")
+"""The form of newer releases, whose statistics can be in the order of the tokens. It has no ALiBi."""
 DROPOUT = "DropoutGenMask"
 
 MAX_HEADS = 256
 MAX_DIM = 512
 MAX_TOKEN_STRIDE = 65535
 """The most elements from one token to the next. Beyond it CANN transposes batched inputs, but not packed ones."""
+UNEQUAL_DIMS = (192, 128)
+"""The dims of key and value that a CANN with `PACKED_BY_TOKEN` takes as they are. It would pad others itself."""
 LANES = 8
 """The operator stores each softmax statistic this many times in a row."""
 LARGEST_BIAS = {paddle.float16: 6e4, paddle.bfloat16: 1e30, paddle.float32: 1e30}
@@ -36,10 +42,13 @@ LARGEST_BIAS = {paddle.float16: 6e4, paddle.bfloat16: 1e30, paddle.float32: 1e30
 HUGE_LSE = 1e30
 """As a row's LSE in backward, this gives all its keys a weight of 0. The operator needs a finite LSE."""
 
+_NEGLIGIBLE_BIAS = 100
+"""A key whose bias lies this far below its row's largest has no weight."""
 _UNLIMITED = 2**31 - 1
 """The ``preTokens`` or ``nextTokens`` of a side that has no window."""
 _ALLOW_EMPTY_ROWS = 2
 """The ``innerPrecise`` under which a row may see nothing."""
+_STATISTICS_BY_TOKEN = "same_as_input"
 _PSE_TYPE_LINEAR_ALIBI = 2
 _PSE_TYPE_SQRT_ALIBI = 3
 
@@ -80,6 +89,60 @@ class OperatorArguments(NamedTuple):
     scale: float = 1.0
     keep_probability: float = 1.0
     dropout_mask: Tensor | None = None
+    statistics_by_token: bool = False
+    """Whether the statistics are a true ``[tokens, heads]``, and not each sequence's ``[heads, queries]`` in turn."""
+
+
+class Inputs(NamedTuple):
+    """What a launch reads, or the gradients that it writes, in the layout that `OperatorArguments` describes."""
+
+    query: View
+    key: View
+    value: View
+
+
+class Statistics(NamedTuple):
+    """The softmax statistics of some rows, each float32 ``[rows * heads, LANES]``. The LSE is ``max + log(sum)``."""
+
+    row_max: View
+    row_sum: View
+
+    @classmethod
+    def allocate(cls, count: int, place: Place) -> "Statistics":
+        """Return room for the statistics of ``count`` rows and heads."""
+        row_max = empty([count, LANES], paddle.float32, place)
+        row_sum = empty([count, LANES], paddle.float32, place)
+        return cls(row_max=View.of(row_max), row_sum=View.of(row_sum))
+
+    @classmethod
+    def from_lse(cls, lse: View) -> "Statistics":
+        """Return statistics that a backward launch can take for a finite, contiguous LSE in the operator's order.
+
+        The operator's weights are ``exp(score - max) / sum``, so the LSE as the maximum and 1 as the sum will do.
+        CANN spreads both over their lanes itself.
+        """
+        count = math.prod(lse.shape)
+        one = View.of(_one(lse.place.custom_device_id()))
+        return cls(row_max=lse.reshape([count, 1]).expand([count, LANES]), row_sum=one.expand([count, LANES]))
+
+    def narrow(self, start: int, length: int) -> "Statistics":
+        """Return the statistics of ``length`` rows and heads from ``start``."""
+        return Statistics._make(statistic.narrow(0, start, length) for statistic in self)
+
+    def lse(self) -> View:
+        """Return the flat LSE, in the same order, of statistics that are whole tensors."""
+        all_lanes = self.row_max.tensor + paddle.log(self.row_sum.tensor)
+        return View.of(all_lanes).select(1, 0)
+
+
+@lru_cache(64)
+def _one(device: int) -> Tensor:
+    return paddle.to_tensor(np.ones((1, 1), np.float32), place=paddle.CustomPlace("npu", device))
+
+
+def takes_a_bias(scale: float, dtype: DType) -> bool:
+    """Return whether a bias can be given. The operator scales it too, so it is divided by the scale, and must fit."""
+    return abs(scale) * LARGEST_BIAS[dtype] >= _NEGLIGIBLE_BIAS
 
 
 def padded_dim(dim: int) -> int:
@@ -88,63 +151,43 @@ def padded_dim(dim: int) -> int:
     return ceil_div(dim, multiple) * multiple
 
 
-def forward(query: Tensor, key: Tensor, value: Tensor, arguments: OperatorArguments) -> tuple[Tensor, Tensor]:
-    """Launch the operator. Return the output, shaped as the query, and the LSE.
-
-    The LSE is flat, and in the operator's order: each sequence's ``[heads, queries]`` in turn.
-    """
-    place = query.place
-    row_max = empty([*_statistics_shape(query), LANES], paddle.float32, place)
-    row_sum = empty(row_max.shape, paddle.float32, place)
-    unused_softmax_out = empty([1], query.dtype, place)
-    out = empty(query.shape, query.dtype, place)
-    inputs = [query, key, value, *_score_tensors(arguments)]
-    outputs = [row_max, row_sum, unused_softmax_out, out]
-    aclnn.launch(_names(arguments).forward, place, *inputs, *_attributes(query, arguments), *outputs)
-    return out, _first_lane(row_max) + paddle.log(_first_lane(row_sum))
+def forward(inputs: Inputs, arguments: OperatorArguments, out: View, statistics: Statistics) -> None:
+    """Launch the operator, which writes ``out`` and ``statistics``."""
+    query = inputs.query
+    unused_softmax_out = empty([1], query.dtype, query.place)
+    order = [_STATISTICS_BY_TOKEN] if arguments.statistics_by_token else []
+    attributes = [*_attributes(query, arguments), *order]
+    outputs = [*_shaped_for(query, statistics), unused_softmax_out, out]
+    aclnn.launch(_names(arguments).forward, query.place, *inputs, *_score_tensors(arguments), *attributes, *outputs)
 
 
 def backward(
-    query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor, arguments: OperatorArguments
-) -> list[Tensor]:
-    """Launch the operator's gradient. Return the gradients of query, key and value.
-
-    ``lse`` must be finite, and hold each sequence's ``[heads, queries]`` in turn.
-    """
-    place = query.place
-    row_max, row_sum = statistics_from_lse(lse.reshape([*_statistics_shape(query), 1]))
-    grads = [empty(tensor.shape, tensor.dtype, place) for tensor in (query, key, value)]
+    inputs: Inputs, arguments: OperatorArguments, out: View, statistics: Statistics, grad_out: View, grads: Inputs
+) -> None:
+    """Launch the operator's gradient, which writes ``grads``."""
+    query = inputs.query
     unused_softmax_in = None
     unused_grad_bias = None
-    inputs = [query, key, value, grad_out, *_score_tensors(arguments), row_max, row_sum, unused_softmax_in, out]
-    aclnn.launch(_names(arguments).backward, place, *inputs, *_attributes(query, arguments), *grads, unused_grad_bias)
-    return grads
+    order = [_STATISTICS_BY_TOKEN] if arguments.statistics_by_token else []
+    tensors = [*inputs, grad_out, *_score_tensors(arguments), *_shaped_for(query, statistics), unused_softmax_in, out]
+    outputs = [*grads, unused_grad_bias]
+    aclnn.launch(_names(arguments).backward, query.place, *tensors, *_attributes(query, arguments), *outputs, *order)
 
 
-def statistics_from_lse(lse: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the ``[..., LANES]`` row maximum and row sum that a backward launch takes, for a ``[..., 1]`` LSE.
-
-    The operator's weights are ``exp(score - row_max) / row_sum``, so the LSE as the maximum and 1 as the sum will do.
-    """
-    shape = [*lse.shape[:-1], LANES]
-    return lse.expand(shape), full(shape, 1, paddle.float32, lse.place)
-
-
-def _first_lane(statistic: Tensor) -> Tensor:
-    return statistic.reshape([-1, LANES])[:, 0]
-
-
-def _statistics_shape(query: Tensor) -> list[int]:
-    """Return the shape, less the lanes, that the operator demands of its statistics, whatever order they are in."""
+def _shaped_for(query: View, statistics: Statistics) -> list[View]:
+    """Return the statistics in the shape that the operator demands, whatever order they are in."""
     *batch, tokens, heads, _ = query.shape
-    return [*batch, heads, tokens] if batch else [tokens, heads]
+    shape = [*batch, heads, tokens] if batch else [tokens, heads]
+    return [statistic.split_first_axis(shape) for statistic in statistics]
 
 
 def _names(arguments: OperatorArguments) -> OperatorNames:
     """Return the form of the operator that takes these arguments."""
     if arguments.alibi is not None:
         return PACKED_WITH_ALIBI
-    return BATCHED if arguments.sequence_ends is None else PACKED
+    if arguments.sequence_ends is None:
+        return BATCHED
+    return PACKED_BY_TOKEN if arguments.statistics_by_token else PACKED
 
 
 def _score_tensors(arguments: OperatorArguments) -> list[Tensor | None]:
@@ -154,7 +197,7 @@ def _score_tensors(arguments: OperatorArguments) -> list[Tensor | None]:
     return [pse, arguments.dropout_mask, unused_padding_mask, arguments.mask]
 
 
-def _attributes(query: Tensor, arguments: OperatorArguments) -> list[aclnn.Argument]:
+def _attributes(query: View, arguments: OperatorArguments) -> list[aclnn.Argument]:
     """Return the operator's arguments from ``prefix`` to ``sparseMode``, or to ``pseType`` with ALiBi."""
     mode = arguments.mode
     alibi = arguments.alibi

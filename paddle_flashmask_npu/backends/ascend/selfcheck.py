@@ -1,6 +1,6 @@
 """The kinds of operator call, and for each a tiny attention that shows whether a device computes it rightly."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import partial
 from itertools import product
@@ -23,8 +23,10 @@ from ..nsa_contract import Selection, key_ranges
 from ..portable import nsa as portable_nsa
 from ..selfcheck import Check, Passes
 from . import aclnn, operator, passes
+from .folding import takes_dims_unpadded
 from .nsa_call import DIM, NSA, VALUE_DIM, NsaCall
 from .planning import CallPlan, SparseMode
+from .size_checks import size_checks
 
 _BATCH = 2
 _HEADS = 4
@@ -33,19 +35,22 @@ _DROP_PROBABILITY = 0.25
 
 
 class Feature(Enum):
-    """What a call may do to its scores besides masking them. Each value is the feature's name in a message."""
+    """What sets a call apart from the plainest one in its mode. Each value is the feature's name in a message."""
 
     BIAS = "a bias"
     DROPOUT = "dropout"
     LINEAR_ALIBI = "ALiBi"
     SQRT_ALIBI = "square-root ALiBi"
+    SQUARES = "square sequences"
+    PATTERNS = "patterns of tiles"
+    UNEQUAL_DIMS = "dims of 192 and 128"
 
 
 class CallKind(NamedTuple):
     """A way of calling the attention operator that is checked on its own."""
 
     mode: SparseMode | None
-    """None stands for the merging of several calls."""
+    """None stands for gathering the tokens of several calls, and merging their results."""
     feature: Feature | None
     dtype: DType
 
@@ -74,17 +79,18 @@ class NsaKind(NamedTuple):
 
 
 def checks(place: Place) -> Iterator[Check]:
-    """Yield a check for each kind of call that this CANN has."""
+    """Yield a check for each kind of call that this CANN has, and then those of large calls."""
     for kind in every_kind():
         yield attention_check(kind, place)
     yield from nsa_checks(place)
+    yield from size_checks(place)
 
 
 # The attention operator
 
 
-def kinds_in(plan: CallPlan, params: AttentionParams, dtype: DType) -> Iterator[CallKind]:
-    """Yield the kinds of call that running this plan relies on."""
+def kinds_in(plan: CallPlan, params: AttentionParams, dtype: DType, dims: tuple[int, int]) -> Iterator[CallKind]:
+    """Yield the kinds of call that running this plan relies on. ``dims`` are those of the key and the value."""
     alibi = None
     if params.alibi_slopes is not None:
         alibi = Feature.SQRT_ALIBI if params.alibi_sqrt else Feature.LINEAR_ALIBI
@@ -94,7 +100,13 @@ def kinds_in(plan: CallPlan, params: AttentionParams, dtype: DType) -> Iterator[
         yield CallKind(mode=mode, feature=Feature.BIAS if has_bias else alibi, dtype=dtype)
         if params.dropout is not None:
             yield CallKind(mode=mode, feature=Feature.DROPOUT, dtype=dtype)
-    if len(plan.calls) > 1:
+        if takes_dims_unpadded(*dims):
+            yield CallKind(mode=mode, feature=Feature.UNEQUAL_DIMS, dtype=dtype)
+    if any(call.forward_mode is not call.mode for call in plan.calls):
+        yield CallKind(mode=SparseMode.CAUSAL, feature=Feature.SQUARES, dtype=dtype)
+    if plan.patterns is not None:
+        yield CallKind(mode=SparseMode.DENSE, feature=Feature.PATTERNS, dtype=dtype)
+    if not plan.runs_in_place:
         yield CallKind(mode=None, feature=None, dtype=dtype)
 
 
@@ -111,10 +123,14 @@ def _features_of(mode: SparseMode) -> list[Feature | None]:
     """Return the features that a call in this mode can have with this CANN, beginning with None for a plain call."""
     features: list[Feature | None] = [None]
     if mode is SparseMode.DENSE:
-        features.append(Feature.BIAS)
+        features += [Feature.BIAS, Feature.PATTERNS]
     # ALiBi needs squares, and a causal square is always planned from the bottom right.
     elif mode is not SparseMode.TOP_LEFT_CAUSAL and aclnn.has(*operator.PACKED_WITH_ALIBI):
         features += [Feature.LINEAR_ALIBI, Feature.SQRT_ALIBI]
+    if mode is SparseMode.CAUSAL:
+        features.append(Feature.SQUARES)
+    if takes_dims_unpadded(*operator.UNEQUAL_DIMS):
+        features.append(Feature.UNEQUAL_DIMS)
     if aclnn.has(operator.DROPOUT):
         features.append(Feature.DROPOUT)
     return features
@@ -130,19 +146,46 @@ def _attention_mismatch(kind: CallKind, place: Place) -> str | None:
     params = params_for(kind, place)
     if kind.feature is Feature.DROPOUT:
         return _dropout_mismatch(params, kind.dtype, place)
-    unchecked = Passes(forward=passes.forward, backward=passes.backward)
-    return driver.mismatch(unchecked, params, kind.dtype, place, batch=_BATCH, heads=_HEADS, dim=_DIM)
+    dim, value_dim = dims_for(kind)
+
+    def mismatch_with(backward: Callable[..., Gradients]) -> str | None:
+        unchecked = Passes(forward=passes.forward, backward=backward)
+        return driver.mismatch(
+            unchecked, params, kind.dtype, place, batch=_BATCH, heads=_HEADS, dim=dim, value_dim=value_dim
+        )
+
+    problem = mismatch_with(passes.backward)
+    if problem is None and kind.feature in (None, Feature.SQUARES) and kind.mode not in (None, SparseMode.DENSE):
+        return mismatch_with(_backward_from_own_statistics)
+    return problem
+
+
+def _backward_from_own_statistics(
+    query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor, params: AttentionParams
+) -> Gradients:
+    """Return the gradients as a call that asks for no LSE gets them."""
+    result = passes.forward_without_lse(query, key, value, params)
+    if result is None:
+        return passes.backward(query, key, value, out, lse, grad_out, params)
+    return passes.backward_without_lse(query, key, value, out, result[1], grad_out, params)
+
+
+def dims_for(kind: CallKind) -> tuple[int, int]:
+    """Return the key dim and the value dim with which a kind of call is checked."""
+    return operator.UNEQUAL_DIMS if kind.feature is Feature.UNEQUAL_DIMS else (_DIM, _DIM)
 
 
 def params_for(kind: CallKind, place: Place) -> AttentionParams:
     """Return a tiny attention whose plan has a call of this kind."""
-    own_alibi = kind.feature in (Feature.LINEAR_ALIBI, Feature.SQRT_ALIBI)
-    mask = _mask_for(kind.mode, square=own_alibi)
+    if kind.feature is Feature.PATTERNS:
+        mask = FlashMask.from_dense(np.random.default_rng(0).random((90, 140)) < 0.1)
+    else:
+        mask = _mask_for(kind.mode, square=kind.feature in (Feature.LINEAR_ALIBI, Feature.SQRT_ALIBI, Feature.SQUARES))
     rows = np.arange(mask.num_queries)
     # A diagonal that is off the main one shows whether ALiBi's offset arrives.
     positions = Positions(rows=rows, columns=np.arange(mask.num_keys), diagonal=rows + 5)
     params = AttentionParams(mask=mask, positions=positions, scale=_DIM**-0.5)
-    if kind.feature is None:
+    if kind.feature in (None, Feature.SQUARES, Feature.PATTERNS, Feature.UNEQUAL_DIMS):
         return params
     if kind.feature is Feature.DROPOUT:
         return params._replace(dropout=Dropout(probability=_DROP_PROBABILITY, seed=1, offset=0))

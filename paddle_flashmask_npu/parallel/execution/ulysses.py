@@ -20,6 +20,8 @@ from paddle import Tensor
 from ..._core.paddle_compat import DType, empty
 from ..._core.slices import join, narrow, pad, resized, split
 from ..._core.tensors import add, cast
+from ...backends.merge import beside_output
+from ...backends.transposing import transposed
 from ..transport import Transport, Wait
 from .heads import head_shares
 from .rank_schedule import RankSchedule
@@ -93,11 +95,11 @@ class UlyssesExchange:
         if 0 in pooled.shape:
             as_output = empty([batch, tokens, heads, 1], pooled.dtype, pooled.place)
         else:
-            as_output = pooled.transpose([0, 2, 1]).unsqueeze(3)
+            as_output = beside_output(pooled)
         shard = self.shard_queries(as_output)()
         if 0 in shard.shape:
             return empty([batch, shard.shape[2], shard.shape[1]], pooled.dtype, pooled.place)
-        return shard.squeeze(3).transpose([0, 2, 1]).contiguous()
+        return transposed(shard.squeeze(3), [0, 2, 1]).contiguous()
 
     def _start_pooling(self, shard: Tensor, heads_of_members: list[slice]) -> Wait[Tensor]:
         """Start sending each member its heads of this shard. The result is this rank's heads of all their shards."""

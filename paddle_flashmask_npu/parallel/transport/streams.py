@@ -1,7 +1,8 @@
-"""The transport for NCCL and HCCL, where a message is queued on a stream and overlaps the computing."""
+"""The transport for NCCL, where a message is queued on a stream and overlaps the computing. `hccl` builds on it."""
 
-from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import paddle
@@ -18,7 +19,7 @@ from .groups import Group
 T = TypeVar("T")
 
 
-class _Task(Protocol):
+class Task(Protocol):
     """What Paddle returns for a queued operation."""
 
     def wait(self) -> object:
@@ -35,7 +36,7 @@ class StreamTransport(Transport):
 
     def gather_integers(self, values: Sequence[int] | Ints) -> Ints:
         own = paddle.to_tensor(np.array(values, np.int64))
-        wait = _start_all_gather(own, self._group)
+        wait = self._start_all_gather(own, self._group)
         return wait().numpy().reshape(self.size, -1)
 
     def all_gather(self, tensor: Tensor, axis: int, sizes: Sequence[int]) -> Wait[list[Tensor]]:
@@ -44,7 +45,7 @@ class StreamTransport(Transport):
         padded = _padded(tensor, axis, max(sizes))
         if 0 in padded.shape:  # Every rank's tensor is empty, and nothing travels.
             return super().all_gather(tensor, axis, sizes)
-        wait = _start_all_gather(padded, self._group)
+        wait = self._start_all_gather(padded, self._group)
 
         def finish() -> list[Tensor]:
             padded_parts = split(wait(), 0, [padded.shape[0]] * self.size)
@@ -60,29 +61,45 @@ class StreamTransport(Transport):
         if 0 in padded_sum.shape:  # Every part is empty, and nothing travels.
             return super().reduce_scatter(parts, axis)
         stacked = join([_padded(part, axis, longest) for part in parts], 0)
-        task = dist.stream.reduce_scatter(padded_sum, stacked, group=self._group, sync_op=False)
+        task = self._queue(self._group, partial(dist.stream.reduce_scatter, padded_sum, stacked))
         wait = _wait_for([task], padded_sum, in_use=[stacked])
         return lambda: narrow(wait(), axis, slice(0, own_part.shape[axis]))
 
     def _start(self, messages: list[Message]) -> Wait[dict[int, Tensor]]:
         """Queue the messages, as one batch on each process group."""
         self._open_groups()
-        batches: dict[Group | None, list[dist.P2POp]] = {self._group: [], self._overlap_group: []}
+        batches: dict[Group, list[Message]] = {}
         for message in messages:
-            group = self._group_for(message)
-            operation = dist.isend if message.is_send else dist.irecv
-            batches[group].append(dist.P2POp(operation, message.tensor, group.ranks[message.peer], group))
+            batches.setdefault(self._group_for(message), []).append(message)
         tasks = []
-        for batch in batches.values():
-            if batch:
-                tasks += dist.batch_isend_irecv(batch)
+        for group in (self._group, self._overlap_group):
+            if group in batches:
+                tasks += self._queue_messages(group, batches[group])
         received = {message.peer: message.tensor for message in messages if not message.is_send}
         return _wait_for(tasks, received, in_use=[message.tensor for message in messages])
+
+    def _start_all_gather(self, tensor: Tensor, group: Group) -> Wait[Tensor]:
+        """Start joining every rank's tensor, all of one shape, along axis 0."""
+        joined = empty(resized(tensor, 0, group.nranks * tensor.shape[0]), tensor.dtype, tensor.place)
+        task = self._queue(group, partial(dist.stream.all_gather, joined, tensor))
+        return _wait_for([task], joined, in_use=[tensor])
+
+    def _queue(self, group: Group, operation: Callable[..., Any]) -> Task:
+        """Queue a function of ``dist.stream``, whose tensors are given already, beside the computing."""
+        return operation(group=group, sync_op=False)
+
+    def _queue_messages(self, group: Group, messages: list[Message]) -> list[Task]:
+        """Queue sends and receives on one process group, in their order."""
+        batch = []
+        for message in messages:
+            operation = dist.isend if message.is_send else dist.irecv
+            batch.append(dist.P2POp(operation, message.tensor, group.ranks[message.peer], group))
+        return dist.batch_isend_irecv(batch)
 
     def _open_groups(self) -> None:
         """Make each group's communicator, once. A group's first call does that, and every rank must take part in it."""
         while self._unopened_groups:
-            wait = _start_all_gather(paddle.zeros([1], "int32"), self._unopened_groups.pop(0))
+            wait = self._start_all_gather(paddle.zeros([1], "int32"), self._unopened_groups.pop(0))
             wait()
 
     def _group_for(self, message: Message) -> Group:
@@ -95,14 +112,7 @@ class StreamTransport(Transport):
         return self._group
 
 
-def _start_all_gather(tensor: Tensor, group: Group) -> Wait[Tensor]:
-    """Start joining every rank's tensor, all of one shape, along axis 0."""
-    joined = empty(resized(tensor, 0, group.nranks * tensor.shape[0]), tensor.dtype, tensor.place)
-    task = dist.stream.all_gather(joined, tensor, group, sync_op=False)
-    return _wait_for([task], joined, in_use=[tensor])
-
-
-def _wait_for(tasks: list[_Task], result: T, in_use: list[Tensor]) -> Wait[T]:
+def _wait_for(tasks: list[Task], result: T, in_use: list[Tensor]) -> Wait[T]:
     """Return a function that waits for the tasks and gives ``result``. Until then, ``in_use`` keep their memory."""
     # Holding the tensors is not enough: a reshape that falls back to the CPU gives its input a new buffer.
     owners = [memory_owner(tensor) for tensor in in_use]

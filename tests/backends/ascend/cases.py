@@ -66,7 +66,13 @@ def random_part(rng, mask, positions):
 
 def random_case(rng, batch, mask_heads):
     """A mask for this batch with 1 or ``mask_heads`` heads, and its positions."""
-    if rng.random() < 0.25:
+    source = rng.random()
+    if source < 0.15:
+        shape = (rng.choice([1, batch]), rng.choice([1, mask_heads]), *rng.integers(1, 45, 2))
+        live_tiles = (rng.random((*shape[:2], 6, 6)) < 0.6).repeat(8, 2).repeat(8, 3)[..., : shape[2], : shape[3]]
+        mask = fm.FlashMask.from_dense(live_tiles & (rng.random(shape) < rng.choice([0.3, 0.9])))
+        positions = whole_positions(mask)
+    elif source < 0.36:
         mask = random_indices_mask(rng, rng.choice([1, batch]), rng.choice([1, mask_heads]), *rng.integers(1, 40, 2))
         positions = whole_positions(mask)
     else:

@@ -9,10 +9,11 @@ from .cases import random_indices_mask
 def test_it_prints_the_route_and_its_costs():
     assert str(fm.explain(fm.masks.causal_blockwise([100, 100, 100, 50]))) == (
         "ascend: 2 calls a pass\n"
-        "  1 causal call (sparse mode 3): 3 sequences, 21,425 pairs\n"
+        "  1 causal call (sparse mode 3, forward as 2): 3 sequences, 21,425 pairs\n"
         "  1 full call (sparse mode 0): 1 sequence, 10,000 pairs\n"
         "pairs: 31,425 visible, 31,425 computed (1.00 times)\n"
-        "mask memory: 4.0 MiB"
+        "mask memory: 4.0 MiB\n"
+        "operator's workspace: about 117 MiB"
     )
 
 
@@ -20,6 +21,18 @@ def test_alibi_and_dropout_change_the_route():
     mask = fm.masks.causal(32768)
     assert fm.explain(mask, alibi=True).calls == 1 < fm.explain(mask, dropout=True, heads=8).calls
     assert "ALiBi as a bias" in str(fm.explain(fm.masks.causal(300, num_queries=1), alibi=True))
+
+
+def test_a_bias_takes_dense_calls_whose_memory_counts_every_head():
+    mask = fm.masks.causal(256)
+    one, eight = (fm.explain(mask, bias=True, heads=heads) for heads in (1, 8))
+    assert "dense call" in str(one) and "with a bias" in str(one) and eight.mask_bytes > 7 * one.mask_bytes
+    assert fm.explain(fm.masks.causal(32768), bias=True, heads=32, dropout=True).mask_bytes <= 256 * 2**20
+
+
+def test_the_workspace_is_what_canns_own_tiling_code_gave():
+    costs = fm.explain(fm.masks.causal(131072), heads=32, kv_heads=8, head_dim=128)
+    assert costs.workspace_bytes == pytest.approx(3.3 * 2**30, rel=0.03)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "triton", "portable"])
@@ -56,6 +69,7 @@ def test_a_mask_that_shows_nothing_computes_nothing(mask, backend):
         ({"backend": "npu"}, ValueError, "backend must be one of 'cpu', 'ascend'"),
         ({"heads": 0}, ValueError, "heads must be at least 1"),
         ({"mask": fm.FlashMask([[[1], [1]]], causal=True), "heads": 3}, ValueError, "a multiple of the mask's 2"),
+        ({"heads": 4, "kv_heads": 3}, ValueError, "a multiple of kv_heads, got 4 and 3"),
         ({"dropout": 0.1}, TypeError, "dropout must be True or False"),
     ],
 )

@@ -1,8 +1,8 @@
 """How the backend treats CANN, as only the test double can show."""
 
+import ctypes
 import threading
 import warnings
-from unittest import mock
 
 import numpy as np
 import paddle
@@ -11,10 +11,10 @@ import pytest
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu import backends
 from paddle_flashmask_npu.backends import selfcheck
-from paddle_flashmask_npu.backends.ascend import accumulators, aclnn, passes
+from paddle_flashmask_npu.backends.ascend import aclnn, folded, passes
 from paddle_flashmask_npu.backends.ascend import selfcheck as kinds
 from paddle_flashmask_npu.backends.ascend.planning import SparseMode, plans
-from paddle_flashmask_npu.masks.gallery import FAMILIES, example
+from paddle_flashmask_npu.masks.gallery import FAMILIES, MANY_RUNS, example
 
 from ...doubles import fake_ascend
 from ...harness import check_attention, normal, random_inputs, to_numpy
@@ -37,11 +37,11 @@ def watched_second_step(mask, dtype="bfloat16", **options):
     with fake_ascend.watch() as seen:
         step(mask, inputs, **options)
     assert (seen.host_waits, seen.leaked_handles, seen.unsound_kernels) == (0, 0, [])
-    assert ("scale", "int32") not in seen.kernels  # The real one rounds to float32.
+    assert seen.compiling_kernels == []
     return seen
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + MANY_RUNS)
 def test_the_launches_are_those_that_explain_lists(family):
     mask = example(family, LENGTHS)
     seen, costs = watched_second_step(mask), fm.explain(mask)
@@ -63,48 +63,18 @@ def test_score_terms_wait_for_nothing_and_use_sound_kernels(term, monkeypatch):
     watched_second_step(example("shared_question", LENGTHS), **{term: terms[term]})
 
 
-def test_packed_documents_move_no_tokens():
-    mask = fm.masks.causal_document([20, 20])
-    inputs = random_inputs(np.random.default_rng(0), 40, dtype="bfloat16")
-    step(mask, inputs)
-    with fake_ascend.watch() as seen:
-        step(mask, inputs)
-    assert {name for name, dtype in seen.kernels if dtype == "bfloat16"} <= {"empty"}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["packed", "dense"])
-def test_four_times_the_calls_on_four_times_the_tokens_copy_four_times_as_much(route, monkeypatch):
-    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(sequences=1, bias_area=2 * 128**2))
-    options, copied = {"bias": paddle.zeros([1, 1, 1, 1])} if route == "dense" else {}, []
-
-    def counted(operation):
-        def run(*arguments, **keywords):
-            result = operation(*arguments, **keywords)
-            copied[-1] += int(np.prod(result.shape)) if result.ndim == 3 else 0  # Tokens, not masks.
-            return result
-
-        return run
-
-    step(fm.masks.causal_document([128] * 2), **options)  # The first use's checks aren't counted.
-    for name in ("concat", "scatter"):
-        monkeypatch.setattr(paddle, name, counted(getattr(paddle, name)))
-    for documents in (8, 32):
-        copied.append(0)
-        with fake_ascend.watch() as seen:
-            step(fm.masks.causal_document([128] * documents), **options)
-        assert len(seen.calls) == 2 * documents
-    assert 0 < copied[1] <= 4 * copied[0]
-
-
-@pytest.mark.parametrize("family", ["global_window", "eviction"])
-def test_chunks_wait_for_nothing_and_use_sound_kernels(family, monkeypatch):
-    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(call_cost=500, tile=16, mask_area=2**12))
-    monkeypatch.setattr(accumulators, "SHORTEST_CHUNK", 1)
-    monkeypatch.setattr(accumulators, "CALLS_PER_CHUNK", 1)
-    with mock.patch.object(paddle, "split", wraps=paddle.split) as split:
-        watched_second_step(example(family, LENGTHS))
-    assert split.called
+def test_each_further_call_moves_as_much_however_many_tokens_there_are(route, monkeypatch):
+    monkeypatch.setattr(plans, "LIMITS", plans.LIMITS._replace(sequences=1, call_cost=1, bias_area=2 * 16**2, tile=16))
+    options = {"bias": paddle.zeros([1, 1, 1, 1])} if route == "dense" else {}
+    moved = []
+    for documents in (2, 4, 6):
+        mask = example("shared_question" if route == "packed" else "causal_document", [16] * documents)
+        seen = watched_second_step(mask, **options)
+        assert len(seen.calls) >= 2 * documents
+        moved.append(sum(size for _, size in seen.movements))
+    assert 0 < moved[2] - moved[1] <= moved[1] - moved[0]
 
 
 def test_dense_masks_and_dropout_take_bounded_memory(monkeypatch):
@@ -113,12 +83,14 @@ def test_dense_masks_and_dropout_take_bounded_memory(monkeypatch):
     assert watched_second_step(eviction).largest_mask_bytes <= 2**16
     seen = watched_second_step(fm.masks.causal(400), dropout=0.1)
     assert 0 < max(call.dropout_bytes for call in seen.calls) <= 2**13
-    assert 2**15 < max(call.workspace_bytes for call in seen.calls) <= 2**16 + 2**15  # The rest is the double's own.
+    assert (
+        2**15 < max(call.workspace_bytes for call in seen.calls) <= 2**17
+    )  # Besides a byte for each score, it holds sums.
 
 
 @pytest.mark.parametrize("phase", ["prepare", "launch"])
 @pytest.mark.parametrize(
-    "operator", ["FlashAttentionVarLenScore", "FlashAttentionUnpaddingScoreGrad", "DropoutGenMask"]
+    "operator", ["FlashAttentionVarLenScoreV4", "FlashAttentionUnpaddingScoreGradV4", "DropoutGenMask"]
 )
 def test_a_failing_call_raises_with_canns_message_and_leaks_nothing(operator, phase):
     mask = fm.masks.causal(10)
@@ -160,7 +132,7 @@ def test_a_wrong_operator_is_caught_at_every_use(output, named, monkeypatch):
 
 def test_a_dropout_that_doesnt_repeat_is_caught(monkeypatch):
     seeds = iter(range(9))
-    monkeypatch.setattr(passes, "_dropout_seed", lambda *_: (next(seeds), 0))
+    monkeypatch.setattr(folded, "_dropout_seed", lambda *_: (next(seeds), 0))
     kind = kinds.CallKind(SparseMode.CAUSAL, kinds.Feature.DROPOUT, paddle.bfloat16)
     assert "the gradient of value is off" in kinds.attention_check(kind, paddle.empty([1]).place).mismatch()
 
@@ -169,7 +141,14 @@ def test_each_check_makes_the_call_that_it_is_named_for():
     query = paddle.empty([2, 1, 4, 64])
     for kind in kinds.every_kind():
         params = kinds.params_for(kind, query.place)
-        assert kind in kinds.kinds_in(passes.plan_of(query, params), params, kind.dtype)
+        assert kind in kinds.kinds_in(passes.plan_of(query, params), params, kind.dtype, kinds.dims_for(kind))
+
+
+@pytest.mark.parametrize("operator", ["InplaceCopy", "GatherV2", "Lerp"])
+def test_a_wrong_general_operator_is_caught(operator):
+    check = kinds.attention_check(kinds.CallKind(None, None, paddle.float32), paddle.empty([1]).place)
+    with fake_ascend.wrong_results(operator):
+        assert "is off by" in check.mismatch()
 
 
 def test_the_whole_set_reports_failures_without_raising():
@@ -240,6 +219,21 @@ def test_launches_follow_the_current_stream_device_and_thread():
     np.testing.assert_array_equal(results[1:], results[:1] * 3)
 
 
+def test_a_launch_on_another_device_leaves_the_threads_context_as_it_was():
+    def context():
+        handle = ctypes.c_void_p()
+        ctypes.CDLL("libascendcl.so").aclrtGetCurrentContext(ctypes.byref(handle))
+        return handle.value
+
+    source = paddle.to_tensor([1.0, 2.0], place="npu:2")
+    target = paddle.to_tensor([0.0, 0.0], place="npu:2")
+    paddle.device.current_stream(paddle.CustomPlace("npu", 2))
+    paddle.ones([1]).numpy()  # Paddle is back on npu:0.
+    before = context()
+    aclnn.launch("InplaceCopy", target.place, target, source)
+    assert context() == before and target.tolist() == [1.0, 2.0]
+
+
 ON_ANOTHER_RELEASE = """
 import numpy as np, paddle_flashmask_npu as fm
 from tests import harness
@@ -257,7 +251,7 @@ print(sorted({call.pse_type for call in seen.calls}))
 @pytest.mark.parametrize(
     ("release", "pse_types", "warning"),
     [
-        ("8.0", [1], None),
+        ("8.0", [1, 2], None),
         ("split", [1, 2], None),
         ("no-attention", [], "this CANN lacks aclnnFlashAttentionScore"),
         ("missing", [], "libopapi.so can't be loaded"),

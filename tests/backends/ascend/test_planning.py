@@ -8,7 +8,7 @@ import pytest
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.backends.ascend.planning import DenseCall, PlanOptions, SparseMode, plan_for, plans
-from paddle_flashmask_npu.masks.gallery import example, mixed_lengths
+from paddle_flashmask_npu.masks.gallery import MANY_RUNS, example, mixed_lengths
 from paddle_flashmask_npu.masks.positions import Positions, whole_positions
 from paddle_flashmask_npu.masks.tiles import live_tiles
 
@@ -58,10 +58,14 @@ def dense_regions(call, plan, options, queries, keys):
         rows = top + np.arange(call.height)
         columns = (tiles[:, None] * call.tile + np.arange(call.tile)).ravel()[: call.width]
         columns = columns[columns < keys]
-        starts, ends = (bounds[:, plane, None][..., columns] for bounds in (plan.starts, plan.ends))
-        seen = ((starts <= rows[:, None]) & (rows[:, None] < ends)).any(axis=0)
-        if plan.blocks is not None:
-            seen &= plan.blocks[plane][np.ix_(plan.row_blocks[rows], plan.column_blocks[columns])]
+        seen = np.ones((len(rows), len(columns)), bool)
+        if plan.runs is not None:
+            starts, ends = (bounds[:, plane, None][..., columns] for bounds in plan.runs)
+            seen &= ((starts <= rows[:, None]) & (rows[:, None] < ends)).any(axis=0)
+        if plan.patterns is not None:
+            (tile_row, i), (tile_column, j) = np.divmod(rows[:, None], call.tile), np.divmod(columns, call.tile)
+            words = plan.patterns.hidden_bits[plan.patterns.numbers(plane, tile_row, tile_column), i, j // 32]
+            seen &= (words >> j % 32) & 1 == 0
         yield plane, rows, columns, seen
 
 
@@ -115,7 +119,7 @@ def test_calls_cover_each_visible_pair_once_and_no_hidden_pair(seeds, monkeypatc
 @pytest.mark.parametrize("seed", range(12))
 def test_block_masks_hide_pairs_and_save_their_tiles(seed):
     rng = np.random.default_rng(seed)
-    whole = fm.masks.causal(700)
+    whole = fm.masks.causal(700) if seed % 3 < 2 else example("dilated_window", [700])
     mask, positions = cases.random_part(rng, whole, whole_positions(whole)) if seed else (whole, whole_positions(whole))
     blocks, options = rng.random((2, 3, 6, 6)) < 0.4, PlanOptions(2, 6)
     plan = plan_for(mask, positions, options, blocks)
@@ -161,9 +165,47 @@ def test_any_mask_of_32k_tokens_has_bounded_costs(seed):
         assert costs.computed_pairs <= 1.3 * len(live_tiles(mask, 128, 128).row) * 128**2
 
 
+@pytest.mark.parametrize("heads", [1, 32])
+@pytest.mark.parametrize("term", ["bias", "alibi", "dropout"])
+def test_mask_memory_is_bounded_with_every_score_term(term, heads):
+    mask = fm.FlashMask(np.random.default_rng(0).integers(0, 8192, (1, 1, 8192, 4)), causal=False)
+    assert 64 * MIB < fm.explain(mask, heads=heads, **{term: True}).mask_bytes <= 256 * MIB
+
+
+def test_few_keys_take_bounded_memory_though_their_tiles_are_built_whole():
+    mask = fm.FlashMask.from_dense(np.tile(np.arange(16)[:, None] % 2 == 0, (2**15, 2)))
+    assert fm.explain(mask).mask_bytes <= 256 * MIB
+
+
 @pytest.mark.slow
 def test_mask_memory_is_bounded_at_a_million_tokens():
     assert fm.explain(example("eviction", [2**20])).mask_bytes <= 256 * MIB
+
+
+@pytest.mark.parametrize("tokens", [2**16, pytest.param(2**20, marks=pytest.mark.slow)])
+def test_keys_that_live_briefly_cost_the_same_at_any_length(tokens):
+    columns = np.arange(tokens)
+    expiry = columns + np.random.default_rng(0).integers(1, 256, tokens)
+    mask = fm.FlashMask(expiry[None], causal=True)
+    costs = fm.explain(mask)
+    assert costs.computed_pairs <= 1.3 * len(live_tiles(mask, 128, 128).row) * 128**2
+    assert costs.computed_pairs <= 3.1 * costs.visible_pairs and costs.mask_bytes <= 256 * MIB
+
+
+@pytest.mark.parametrize("name", MANY_RUNS)
+def test_work_on_many_runs_follows_the_live_tiles(name, monkeypatch):
+    mask = example(name, [2048])
+    if mask.max_runs > 3:
+        monkeypatch.setattr(fm.FlashMask, "starts", property(lambda _: pytest.fail("built the dense starts")))
+    assert fm.explain(mask).computed_pairs <= 1.3 * len(live_tiles(mask, 128, 128).row) * 128**2
+
+
+@pytest.mark.parametrize(("rows", "length", "calls"), [(2, 100, 2), (8, 100, 8), (9, 100, 1), (16, 4096, 16)])
+def test_rows_with_padding_are_launched_one_by_one_unless_they_are_many_and_short(rows, length, calls):
+    indices = np.where(np.arange(length) < length - 7, length - 7, 0)
+    mask = fm.FlashMask(indices[None], causal=True)
+    plan = plan_for(mask, whole_positions(mask), PlanOptions(rows, 1))
+    assert (len(plan.calls), plan.runs_in_place) == (calls, calls > 1)
 
 
 def test_no_row_of_a_mask_or_bias_is_beyond_the_operators_16_bit_stride():

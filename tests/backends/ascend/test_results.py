@@ -7,11 +7,12 @@ from paddle.distributed.fleet.utils import recompute
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.backends import ascend, selfcheck
-from paddle_flashmask_npu.backends.ascend import accumulators, passes
-from paddle_flashmask_npu.backends.ascend.planning import plans
+from paddle_flashmask_npu.backends.ascend import passes
+from paddle_flashmask_npu.backends.ascend.delta import output_with_same_delta
+from paddle_flashmask_npu.backends.ascend.planning import patterns, plans
 from paddle_flashmask_npu.backends.contract import AttentionParams
 from paddle_flashmask_npu.backends.dropout import Dropout
-from paddle_flashmask_npu.masks.gallery import FAMILIES, example
+from paddle_flashmask_npu.masks.gallery import FAMILIES, MANY_RUNS, example
 from paddle_flashmask_npu.masks.positions import Positions, whole_positions
 
 from ... import fallbacks, reference
@@ -40,13 +41,8 @@ def test_every_family(family, dtype, alibi, free_calls):
 
 
 @pytest.mark.parametrize("alibi", [None, "linear"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_in_chunks_shorter_than_a_tile(family, alibi, free_calls, monkeypatch):
-    monkeypatch.setattr(
-        accumulators.Chunking,
-        "for_calls",
-        lambda tokens, calls: accumulators.Chunking(tokens, 7 if calls > 1 else tokens),
-    )
+@pytest.mark.parametrize("family", FAMILIES + MANY_RUNS)
+def test_every_family_on_two_batch_rows(family, alibi, free_calls):
     mask = example(family, LENGTHS)
     inputs = random_inputs(np.random.default_rng(0), sum(LENGTHS), batch=2, heads=4, kv_heads=2)
     check_attention(inputs, mask.to_dense(), mask, backend="ascend", alibi_slopes=SLOPES if alibi else None)
@@ -163,7 +159,7 @@ def random_params(rng, batch, heads, kv_heads, dtype):
     return params._replace(dropout=Dropout(0.2, 3, 0)) if rng.random() < 0.2 else params
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", [*range(45), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(45, 110))])
 def test_random_masks_positions_terms_and_limits(seed, monkeypatch):
     rng, dtype = np.random.default_rng(seed), DTYPES[seed % 3]
     batch, kv_heads, group = rng.integers(1, 3, 3).tolist()
@@ -174,9 +170,8 @@ def test_random_masks_positions_terms_and_limits(seed, monkeypatch):
         monkeypatch.setattr(plans, "LIMITS", cases.small_limits(rng))
         if len(passes.plan_of(inputs[0], params).calls) <= 8:
             break
-    if seed % 4:
-        monkeypatch.setattr(accumulators, "SHORTEST_CHUNK", 1)
-        monkeypatch.setattr(accumulators, "CALLS_PER_CHUNK", 1)
+    if seed % 4 == 0:
+        monkeypatch.setattr(patterns, "MAX_KEPT_BYTES", 0)
     factors = drawn_factors(inputs, params) if params.dropout else 1.0
     check_backend(inputs, params, dtype, float32_out=seed % 2 == 0, factors=factors)
 
@@ -270,6 +265,50 @@ def test_a_key_reaches_no_row_that_a_bias_hides_it_from(which, strange, dtype):
     for actual, right in zip(results_with_strange_key(9)[:2], wanted, strict=False):
         reference.assert_close(actual[other_rows], right[other_rows], dtype)
         assert np.isfinite(strange) or np.isnan(actual[0, 3, 2]).all(), "it must still reach the row that sees it"
+
+
+@pytest.mark.parametrize("runs", ["few", "many"])
+def test_a_key_that_no_row_sees_reaches_nothing_in_a_dense_call(runs):
+    rng = np.random.default_rng(0)
+    visible = rng.random((40, 40)) < 0.5 if runs == "many" else np.arange(40)[:, None] < rng.integers(1, 41, 40)
+    visible[:, [7, 39]] = False
+    mask = fm.FlashMask.from_dense(visible)
+    assert "dense call" in str(fm.explain(mask))
+    arrays = rng.standard_normal((3, 1, 40, 2, 8), np.float32)
+    expected = reference.attention(*arrays, visible, np.ones(arrays[0].shape))
+    arrays[1:, :, [7, 39]] = np.nan
+    inputs = [paddle.to_tensor(array, stop_gradient=False) for array in arrays]
+    out = fm.flashmask_attention(*inputs, mask, backend="ascend")
+    reference.assert_close(to_numpy(out), expected.out, "float32")
+    for name, grad in zip(("query", "key", "value"), paddle.grad([out], inputs, [paddle.ones_like(out)]), strict=True):
+        reference.assert_close(to_numpy(grad), expected.grads[name], "float32")
+
+
+@pytest.mark.parametrize(("slopes", "mode"), [([0.7071, 0.03], "linear"), ([60.0, 7.0], "sqrt")])
+@pytest.mark.parametrize("rows", [5, 40], ids=["as a bias", "own ALiBi"])
+def test_float32_alibi_on_rows_whose_nearest_key_is_thousands_away(rows, slopes, mode, free_calls):
+    visible = np.broadcast_to(np.arange(6000) < 40, (rows, 6000))
+    inputs = random_inputs(np.random.default_rng(8), rows, 6000)
+    mask = fm.FlashMask.from_dense(visible)
+    check_attention(inputs, visible, mask, backend="ascend", alibi_slopes=slopes, alibi_mode=mode)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dim", [2, 7, 128])
+def test_a_half_precision_stand_in_keeps_a_float32_outputs_delta(dim, dtype):
+    rng = np.random.default_rng(0)
+    out, grad_out = normal(rng, [1, 50, 2, dim], grad=False), normal(rng, [1, 50, 2, dim], dtype, grad=False)
+    for upstream in (grad_out, paddle.ones_like(grad_out), paddle.zeros_like(grad_out)):
+        stand_in = to_numpy(output_with_same_delta(out, upstream))
+        delta, wanted = ((x * to_numpy(upstream)).sum(axis=-1) for x in (stand_in, to_numpy(out)))
+        np.testing.assert_allclose(delta, wanted, rtol=2**-14, atol=2e-5)
+
+
+@pytest.mark.parametrize("family", ["causal_document", "shared_question", "eviction"])
+def test_dims_of_192_and_128(family, free_calls):
+    mask = example(family, [37, 23])
+    inputs = random_inputs(np.random.default_rng(0), 60, dim=192, value_dim=128, dtype="bfloat16")
+    check_attention(inputs, mask.to_dense(), mask, backend="ascend")
 
 
 @fallbacks.may_fall_back(fallbacks.BIAS)

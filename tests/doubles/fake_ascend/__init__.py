@@ -44,6 +44,7 @@ class Launch:
     pse_type: int = 1
     sequences: int = 0
     heads: int = 0
+    value_dim: int = 0
     computed_pairs: int = 0
     mask_bytes: int = 0
     pse_bytes: int = 0
@@ -56,10 +57,12 @@ class Activity:
     """What happened inside a `watch` block. It is filled in when the block ends."""
 
     calls: list[Launch] = dataclasses.field(default_factory=list)
+    movements: list[tuple[str, int]] = dataclasses.field(default_factory=list)  # general operators, and bytes written
     refusals: list[str] = dataclasses.field(default_factory=list)
     faults: list[str] = dataclasses.field(default_factory=list)
     kernels: Counter[tuple[str, str]] = dataclasses.field(default_factory=Counter)  # Paddle's, as (name, dtype)
     host_waits: int = 0  # a blocking copy in either direction is one too
+    uploads: int = 0  # copies to the device that don't block
     leaked_handles: int = 0  # tensors, int arrays and executors
     peak_bytes: int = 0  # of device memory, beyond what was in use at the start
 
@@ -72,13 +75,23 @@ class Activity:
         return max((call.mask_bytes for call in self.calls), default=0)
 
     @property
+    def other_launches(self) -> int:
+        """Paddle's kernels and CANN's general operators: all the work around the attention calls."""
+        return self.kernels.total() + len(self.movements)
+
+    @property
+    def compiling_kernels(self) -> list[str]:
+        return sorted({name for name, _ in self.kernels} & kernels.COMPILING)
+
+    @property
     def unsound_kernels(self) -> list[str]:
         return kernels.unsound(self.kernels)
 
 
 class _Counters(ctypes.Structure):
     _fields_ = [
-        (name, ctypes.c_int64) for name in ("host_waits", "live_handles", "pending_work", "live_bytes", "peak_bytes")
+        (name, ctypes.c_int64)
+        for name in ("host_waits", "live_handles", "pending_work", "live_bytes", "peak_bytes", "uploads")
     ]
 
 
@@ -105,6 +118,8 @@ def watch() -> Iterator[Activity]:
     finally:
         records = [json.loads(line) for line in _library().fakeAscendJournal(journal_start).splitlines()]
         activity.calls = [Launch(**record) for record in records if "operator" in record]
+        activity.movements = [(record["movement"], record["bytes"]) for record in records if "movement" in record]
+        activity.uploads = now.uploads - before.uploads
         activity.refusals = [record["refusal"] for record in records if "refusal" in record]
         activity.faults = [record["fault"] for record in records if "fault" in record]
         activity.kernels = kernels.counts() - kernels_before

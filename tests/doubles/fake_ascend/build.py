@@ -16,14 +16,14 @@ OPTIMIZE = ["-O2", "-ftree-vectorize", "-fopenmp-simd", "-fno-math-errno", "-fno
 
 # For each release of CANN, its operator libraries and the groups of entry points in each.
 RELEASES = {
-    "latest": {"libopapi.so": ["DROPOUT", "V1", "NEWER"]},
-    "8.0": {"libopapi.so": ["DROPOUT", "V1"]},
-    "split": {"libopapi.so": ["DROPOUT"], "libopapi_transformer.so": ["V1", "NEWER"]},
-    "no-attention": {"libopapi.so": ["DROPOUT"]},
+    "latest": {"libopapi.so": ["GENERAL", "8_0", "NEWER"]},
+    "8.0": {"libopapi.so": ["GENERAL", "8_0"]},
+    "split": {"libopapi.so": ["GENERAL"], "libopapi_transformer.so": ["8_0", "NEWER"]},
+    "no-attention": {"libopapi.so": ["GENERAL"]},
     "missing": {},
 }
 RUNTIME = ["runtime", "memory", "stream"]
-OPERATORS = ["tensor", "executor", "layout", "softmax", "attention_checks", "attention", "nsa", "dropout"]
+OPERATORS = ["tensor", "executor", "layout", "softmax", "attention_checks", "attention", "nsa", "dropout", "movement"]
 
 
 def environment(paddle: Path, release: str) -> dict[str, str]:
@@ -94,6 +94,8 @@ def _build_plugin(folder: Path, base: Path, paddle: Path) -> None:
     _compile(folder / "linked" / "libbfloat16_kernels.so", "plugin", ["bfloat16"], *options, "-lcommon")
     options += [f"-L{folder}/linked", "-lbfloat16_kernels", "-Wl,-rpath,$ORIGIN/linked"]
     options += [f"-L{base}", "-lnnopbase", "-lascendcl"]
-    _compile(folder / "libpaddle-custom-npu.so", "plugin", ["device", "collectives", "kernels"], *options)
+    _compile(
+        folder / "libpaddle-custom-npu.so", "plugin", ["device", "collectives", "kernels", "comparisons"], *options
+    )
     (folder / "preload").mkdir()  # Paddle takes every library in the folder itself for a plugin
     _compile(folder / "preload" / "libkernel_log.so", "plugin", ["kernel_log"], "-ldl")

@@ -11,7 +11,7 @@ pytestmark = [fake_ascend.needed, pytest.mark.slow]
 
 LIST_SYMBOLS = """
 import ctypes, contextlib
-names = "DropoutGenMask FlashAttentionScore FlashAttentionScoreV2 NsaSelectedAttention".split()
+names = "DropoutGenMask FlashAttentionScore FlashAttentionScoreV2 FlashAttentionVarLenScoreV4".split()
 for library in ["libopapi.so", "libopapi_transformer.so"]:
     with contextlib.suppress(OSError):
         print([int(hasattr(ctypes.CDLL(library), "aclnn" + name)) for name in names], end="")
@@ -20,7 +20,7 @@ for library in ["libopapi.so", "libopapi_transformer.so"]:
 
 @pytest.mark.parametrize(
     ("cann", "symbols"),
-    [("latest", "[1, 1, 1, 1]"), ("8.0", "[1, 1, 0, 0]"), ("split", "[1, 0, 0, 0][0, 1, 1, 1]"), ("missing", "")],
+    [("latest", "[1, 1, 1, 1]"), ("8.0", "[1, 1, 1, 0]"), ("split", "[1, 0, 0, 0][0, 1, 1, 1]"), ("missing", "")],
 )
 def test_each_release_has_its_own_symbols(cann, symbols):
     result = fake_ascend.run_python("-c", LIST_SYMBOLS, cann=cann)

@@ -19,9 +19,9 @@ class Limits(NamedTuple):
     """The keys of one sequence that has a bias, which may take four bytes for each key."""
 
     # Our bounds on scratch memory.
-    mask_area: int = 3 * 2**24
-    """A dense mask takes a byte for each pair, and three more while it is being built."""
-    bias_area: int = 2**24
+    mask_area: int = 2**25
+    """A dense mask takes a byte for each pair, and six more while it is being built."""
+    bias_area: int = 3 * 2**22
     """This counts all heads. A bias takes a float32 for each pair, in a few copies while it is being built."""
     dropout_area: int = 2**30
     """This counts all heads. Dropout takes a bit for each pair, and in most calls a byte of workspace too."""

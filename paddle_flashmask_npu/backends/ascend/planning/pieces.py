@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from ...._core.arrays import Ints
 
+_MANY_PIECES = 2**16
+
 
 @dataclass(frozen=True)
 class Pieces:
@@ -106,8 +108,10 @@ def concat_pieces(parts: Sequence[Pieces]) -> Pieces:
     return Pieces(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})
 
 
-def find_pieces(starts: Ints, ends: Ints, num_queries: int) -> Pieces:
-    """Split a mask into pieces that hold each visible pair once.
+def find_pieces(starts: Ints, ends: Ints, num_queries: int, max_in_a_row: int) -> Pieces | None:
+    """Split a mask into pieces that hold each visible pair once, or return None if it falls into shreds.
+
+    It does so if the pieces are very many, and the average row lies in more than ``max_in_a_row`` of them.
 
     ``starts`` and ``ends`` are ``[runs, planes, keys]``: a column is seen by the rows from its start to before its
     end. The pieces come in the order of those axes. Each is a stretch of columns that continue one another.
@@ -139,6 +143,8 @@ def find_pieces(starts: Ints, ends: Ints, num_queries: int) -> Pieces:
     is_seen = start[first] < end[first]
     first = first[is_seen]
     last = last[is_seen]
+    if len(first) > _MANY_PIECES and (end[last] - start[first]).sum() > max_in_a_row * planes * num_queries:
+        return None
 
     run, left = np.divmod(first, planes * keys)
     right = left + (last - first + 1)

@@ -72,8 +72,9 @@ class Runner {
     for (int64_t j = 0; hidden && j < span.size(); ++j)
       row.scores[j] = hidden[span.begin + j] ? kHidden : row.scores[j];
     if (a.drop) read_dropout(earlier_pairs + (head * rows + i) * columns + span.begin);
-    // Packed statistics too are stored sequence by sequence as [heads, rows], whatever their shape says.
-    pass.attend(first_token + i, head, first_token * a.given.heads + head * rows + i, row);
+    // Unless V4 is told otherwise, packed statistics too are each sequence's [heads, rows], whatever their shape says.
+    int64_t in_sequence = a.statistics_by_token ? i * a.given.heads + head : head * rows + i;
+    pass.attend(first_token + i, head, first_token * a.given.heads + in_sequence, row);
   }
 
   const uint8_t* mask_row(int64_t head, int64_t i) const {

@@ -18,6 +18,7 @@ struct Attention {
   size_t band_sequence = 0;  // in modes 7 and 8
   int64_t alibi_shift = 0;   // kvStartIdx - qStartIdx
   Pse pse_form = Pse::kNone;
+  bool statistics_by_token = false;
   bool pse_is_shared = false;  // between the sequences
 
   bool has_dense_mask() const {

@@ -213,6 +213,7 @@ void note_costs(aclOpExecutor& call, const Attention& a) {
   call.note("pse_type", a.given.pse_type);
   call.note("sequences", a.sequences.size());
   call.note("heads", a.given.heads);
+  call.note("value_dim", sizes_of(a.tensors).value_dim);
   call.note("computed_pairs", computed);
   call.note("mask_bytes", a.mask.bytes());
   call.note("pse_bytes", a.pse.bytes());
@@ -234,6 +235,12 @@ void describe_attention(aclOpExecutor& call, const AttentionArguments& given) {
   call.optional_input(given.padding, "paddingMask");
   given.backward ? call.optional_input(given.softmax, "softmaxIn") : call.optional_output(given.softmax, "softmaxOut");
   call.optional_output(given.dpse, "dpse");
+
+  REQUIRE_OR(kNullArgument, given.statistics_layout, "the layout of the statistics is null");
+  a.statistics_by_token = given.statistics_layout == std::string("same_as_input");
+  REQUIRE(a.statistics_by_token || !*given.statistics_layout, "the statistics' layout is not same_as_input or empty");
+  // Backward sums all three gradients in float32. CANN's fixed 116 MiB is left out, to keep tests small.
+  if (given.backward) call.workspace_size += 4 * (a.tensors.dq.count() + a.tensors.dk.count() + a.tensors.dv.count());
 
   check_scalars(a);
   find_sequences(call, a);

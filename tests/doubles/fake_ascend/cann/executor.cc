@@ -143,10 +143,11 @@ int launch(const char* name, void* workspace_address, uint64_t workspace_size, a
               for (const Tensor& output : call->outputs) output.poison();  // whatever `run` doesn't write is undefined
               call->run();
               for (const Tensor& output : call->outputs) {
-                if (wrong.hits(call->name, output.name)) corrupt(output);
+                bool is_meant = !call->is_movement || wrong.name == call->name;
+                if (is_meant && wrong.hits(call->name, output.name)) corrupt(output);
               }
             });
-    journal(format("\"operator\": \"%s\"", name) + call->facts);
+    journal(format("\"%s\": \"%s\"", call->is_movement ? "movement" : "operator", name) + call->facts);
   });
 }
 

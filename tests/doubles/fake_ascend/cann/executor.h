@@ -10,6 +10,7 @@ struct aclOpExecutor {
   std::string name;  // without "aclnn"
   uint64_t workspace_size = 0;
   std::function<void()> run;  // on the stream; it may throw what only the buffers' contents can show
+  bool is_movement = false;   // a general operator, which "*" in a test's sabotage doesn't mean
   std::string facts;          // more JSON fields for the journal, each after a comma
 
   std::vector<fake::Tensor> inputs, outputs;

@@ -34,6 +34,7 @@ struct AttentionArguments {
   int64_t before, after, heads;  // preTokens, nextTokens, headNum
   const char* layout;
   int64_t inner_precise, mode, pse_type;
+  const char* statistics_layout;  // of the V4 calls, and otherwise ""
 };
 
 struct NsaArguments {
@@ -51,6 +52,15 @@ void describe_attention(aclOpExecutor& call, const AttentionArguments& arguments
 void describe_nsa(aclOpExecutor& call, const NsaArguments& arguments);
 void describe_dropout(aclOpExecutor& call, const aclIntArray* shape, double probability, int64_t seed, int64_t offset,
                       const aclTensor* out);
+void describe_copy(aclOpExecutor& call, const aclTensor* target, const aclTensor* source);
+void describe_gather(aclOpExecutor& call, const aclTensor* self, int64_t axis, const aclTensor* index,
+                     const aclTensor* out);
+void describe_index_copy(aclOpExecutor& call, const aclTensor* self, int64_t axis, const aclTensor* index,
+                         const aclTensor* source);
+void describe_index_add(aclOpExecutor& call, const aclTensor* self, int64_t axis, const aclTensor* index,
+                        const aclTensor* source, const aclScalar* alpha, const aclTensor* out);
+void describe_lerp(aclOpExecutor& call, const aclTensor* self, const aclTensor* end, const aclTensor* weight,
+                   const aclTensor* out);
 
 // Checks the tensors against each other, and views the eight big ones as [batch, tokens, heads, dim].
 Pass::Tensors checked_tensors(aclOpExecutor& call, const Handles& handles, bool backward, const char* layout,

@@ -36,7 +36,7 @@ std::recursive_mutex& lock();
 int current_device();
 
 struct Counters {
-  int64_t host_waits, live_handles, pending_work, live_bytes, peak_bytes;
+  int64_t host_waits, live_handles, pending_work, live_bytes, peak_bytes, uploads;
 };
 extern Counters counters;
 
@@ -78,6 +78,8 @@ bool advance(const Event& event);
 void wait_for(const Event& event);
 void wait_for(Stream& stream);
 void wait_for_device(int device);
+// Whether the stream has yet to get through the work that was queued before `when`.
+bool is_behind(const Stream& stream, uint64_t when);
 void order_after(Stream& stream, const Event& event);
 // Device memory is being written by something issued at `when`, on `stream` or (null) by a blocking copy.
 void note_write(int device, const Stream* stream, uint64_t when);

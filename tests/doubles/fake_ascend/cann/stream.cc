@@ -94,6 +94,10 @@ void enqueue_transfer(Stream& stream, const std::string& name, Blocks buffers, s
   stream.after_transfers = tick();
 }
 
+bool is_behind(const Stream& stream, uint64_t when) {
+  return !stream.queue.empty() && stream.queue.front().issued_at < when;
+}
+
 void order_after(Stream& stream, const Event& event) {
   push(stream, {"event", {}, [event] { return advance(event); }, tick()});
 }

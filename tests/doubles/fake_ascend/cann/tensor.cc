@@ -117,6 +117,10 @@ struct aclTensor {
   uint64_t serial = fake::tick();
 };
 
+struct aclScalar {
+  float value;
+};
+
 struct aclIntArray {
   fake::Ints values;
   uint64_t serial = fake::tick();
@@ -177,6 +181,11 @@ Tensor tensor_of(const aclTensor* handle, const char* name) {
   return tensor;
 }
 
+float float_of(const aclScalar* handle, const char* name) {
+  REQUIRE(live_handles<aclScalar>.count(handle), "%s is not a live aclScalar", name);
+  return handle->value;
+}
+
 Ints ints_of(const aclIntArray* handle, const char* name) {
   REQUIRE(live_handles<aclIntArray>.count(handle), "%s is not a live aclIntArray", name);
   return handle->values;
@@ -219,6 +228,16 @@ aclIntArray* aclCreateIntArray(const int64_t* value, uint64_t size) {
   return handle;
 }
 
+aclScalar* aclCreateScalar(void* value, int dataType) {
+  aclScalar* handle = nullptr;
+  entry(__func__, [&] {
+    REQUIRE(value && dataType == kFloat32, "only float32 scalars are modelled");
+    handle = create(aclScalar{*static_cast<float*>(value)});
+  });
+  return handle;
+}
+
+int aclDestroyScalar(const aclScalar* scalar) { return destroy(__func__, scalar); }
 int aclDestroyTensor(const aclTensor* tensor) { return destroy(__func__, tensor); }
 int aclDestroyIntArray(const aclIntArray* array) { return destroy(__func__, array); }
 

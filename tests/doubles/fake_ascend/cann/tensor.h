@@ -1,4 +1,4 @@
-// aclTensor and aclIntArray, and how operators read and write them.
+// aclTensor, aclIntArray and aclScalar, and how operators read and write them.
 #pragma once
 
 #include <cmath>
@@ -8,6 +8,7 @@
 
 struct aclTensor;
 struct aclIntArray;
+struct aclScalar;
 
 namespace fake {
 
@@ -45,6 +46,7 @@ struct Tensor {
 // What a live handle describes; anything else is refused.
 Tensor tensor_of(const aclTensor* handle, const char* name);
 Ints ints_of(const aclIntArray* handle, const char* name);
+float float_of(const aclScalar* handle, const char* name);
 // A handle's serial number, or 0 if it is not live. An address may be used again, but a serial number never is.
 uint64_t serial_of(const void* handle);
 

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <numeric>
 #include <unordered_map>
+#include <utility>
 
 #include "hooks.h"
 
@@ -58,7 +59,21 @@ void add_devices(C_DeviceInterface& hooks) {
   hooks.get_device_list = [](size_t* ids) { return std::iota(ids, ids + kDevices, 0), C_SUCCESS; };
 }
 
-Event& as_event(C_Event event) { return *reinterpret_cast<Event*>(event); }
+struct PluginEvent : Event {
+  std::vector<Event> waits;  // each stream that was told to wait for this event, and when
+};
+
+PluginEvent& as_event(C_Event event) { return *reinterpret_cast<PluginEvent*>(event); }
+
+// paddle-custom-npu resets an event before it records it again. If a stream has yet to get past its wait for the
+// earlier record, the host first waits for all that the stream holds (reset_event in its runtime/runtime.cc).
+void reset(PluginEvent& event) {
+  for (const Event& wait : std::exchange(event.waits, {})) {
+    if (!is_behind(*wait.stream, wait.recorded_at)) continue;
+    ++counters.host_waits;
+    wait_for(*wait.stream);
+  }
+}
 
 void add_streams(C_DeviceInterface& hooks) {
   hooks.create_stream = [](C_Device device, C_Stream* stream) {
@@ -66,21 +81,33 @@ void add_streams(C_DeviceInterface& hooks) {
   };
   hooks.destroy_stream = [](C_Device, C_Stream) { return C_SUCCESS; };  // events may still point at it
   hooks.create_event = [](C_Device, C_Event* event) {
-    return *event = reinterpret_cast<C_Event>(new Event), C_SUCCESS;
+    return *event = reinterpret_cast<C_Event>(new PluginEvent), C_SUCCESS;
   };
   hooks.destroy_event = [](C_Device, C_Event event) { return delete &as_event(event), C_SUCCESS; };
   hooks.record_event = [](C_Device, C_Stream stream, C_Event event) {
-    return hook([&] { as_event(event) = {&known_stream(stream), tick()}; });
+    return hook([&] {
+      reset(as_event(event));
+      static_cast<Event&>(as_event(event)) = {&known_stream(stream), tick()};
+    });
   };
   hooks.stream_wait_event = [](C_Device, C_Stream stream, C_Event event) {
-    return hook([&] { order_after(known_stream(stream), as_event(event)); });
+    return hook([&] {
+      order_after(known_stream(stream), as_event(event));
+      as_event(event).waits.push_back({&known_stream(stream), tick()});
+    });
   };
   // A real stream moves on by itself, so polling must succeed in the end. It is not a wait.
   hooks.query_event = [](C_Device, C_Event event) {
     std::lock_guard guard(lock());
     return advance(as_event(event)) ? C_SUCCESS : C_FAILED;
   };
-  hooks.synchronize_event = [](C_Device, C_Event event) { return host_wait([&] { wait_for(as_event(event)); }); };
+  // Paddle synchronizes each event that it frees. One that has been reached holds the host for no time.
+  hooks.synchronize_event = [](C_Device, C_Event handle) {
+    std::lock_guard guard(lock());
+    Event& event = as_event(handle);
+    bool is_pending = event.stream && is_behind(*event.stream, event.recorded_at);
+    return (is_pending ? host_wait : hook)([&] { wait_for(event); });
+  };
   hooks.synchronize_stream = [](C_Device, C_Stream stream) {
     return host_wait([&] { wait_for(known_stream(stream)); });
   };
@@ -129,6 +156,7 @@ void add_queued_copies(C_DeviceInterface& hooks) {
   hooks.async_memory_copy_h2d = [](C_Device, C_Stream stream, void* to, const void* from, size_t size) {
     return hook([&] {
       if (size == 0) return;
+      counters.uploads += !inside_fallback();
       enqueue(known_stream(stream), "copy", {live_block(to, size, "a copy's target")},
               [to, staged = std::string(static_cast<const char*>(from), size)] {
                 std::memcpy(to, staged.data(), staged.size());

@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <tuple>
 
 #define SELECT_KERNEL                                                                                             \
   "_ZNK3phi13KernelFactory24SelectKernelOrThrowErrorERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEERKNS_" \
@@ -26,7 +27,7 @@ namespace {
 
 constexpr uint8_t kCpuBackend = 1;
 std::mutex mutex;
-auto& counts = *new std::map<std::pair<std::string, int>, int64_t>;
+auto& counts = *new std::map<std::tuple<std::string, int, bool>, int64_t>;
 
 }  // namespace
 
@@ -41,21 +42,21 @@ KernelResult select_kernel(const void* factory, const std::string& name, const K
     return reinterpret_cast<decltype(&select_kernel)>(function);
   }();
   KernelResult result = paddles_own(factory, name, key, strided);
-  // What didn't fall back is one of the few kernels that Paddle itself gives every custom device.
-  if (key.backend != kCpuBackend && result.fell_back) {
+  if (key.backend != kCpuBackend) {
     std::lock_guard guard(mutex);
-    ++counts[{name, key.dtype}];
+    ++counts[{name, key.dtype, result.fell_back}];
   }
   return result;
 }
 
-// One line a kernel: its name, Paddle's number for its dtype, and its calls so far.
+// One line a kernel: its name, Paddle's number for its dtype, whether it fell back to the CPU, and its calls so far.
 extern "C" const char* fakeAscendKernels() {
   std::lock_guard guard(mutex);
   thread_local std::string text;
   text.clear();
   for (auto& [kernel, count] : counts) {
-    text += kernel.first + " " + std::to_string(kernel.second) + " " + std::to_string(count) + "\n";
+    auto& [name, dtype, fell_back] = kernel;
+    text += name + " " + std::to_string(dtype) + (fell_back ? " 1 " : " 0 ") + std::to_string(count) + "\n";
   }
   return text.c_str();
 }
