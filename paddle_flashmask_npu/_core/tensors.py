@@ -78,6 +78,12 @@ def add(total: Tensor, part: Tensor) -> Tensor:
     return total if 0 in total.shape else total + part
 
 
+def with_batch_axis(tensor: Tensor) -> Tensor:
+    """Return ``tensor.unsqueeze(0)``, whose gradient would wait for the device on an NPU."""
+    # Reshape reads a size of 0 as "keep this axis".
+    return tensor.unsqueeze(0) if 0 in tensor.shape else tensor.reshape([1, *tensor.shape])
+
+
 def negated(tensor: Tensor) -> Tensor:
     """Return ``-tensor``, without Paddle's `scale` kernel, which an NPU compiles for each new shape."""
     return tensor * full([1], -1, tensor.dtype, tensor.place)

@@ -11,7 +11,7 @@ from paddle import Tensor
 from .._core.arrays import ceil_div
 from .._core.checks import FLOAT32_MAX, MAX_HEAD_DIM, MAX_TOKENS, check_bool, check_float, host_array
 from .._core.paddle_compat import Place, autocast_dtype, same_place
-from .._core.tensors import FLOAT_DTYPES, cast, on_device, place_of
+from .._core.tensors import FLOAT_DTYPES, cast, on_device, place_of, with_batch_axis
 from ..masks.tiles import BLOCK
 
 Layout = tuple[str, ...]
@@ -60,13 +60,8 @@ def checked_inputs(query: Any, key: Any, value: Any, layout: Layout) -> tuple[Te
             f"got {query.dtype}, {key.dtype} and {value.dtype}"
         )
     if layout is PACKED:
-        query, key, value = (_as_one_batch_row(tensor) for tensor in (query, key, value))
+        query, key, value = (with_batch_axis(tensor) for tensor in (query, key, value))
     return query, key, value, sizes, place
-
-
-def _as_one_batch_row(tensor: Tensor) -> Tensor:
-    # On an NPU the gradient of unsqueeze waits for the device. But reshape reads a size of 0 as "keep this axis".
-    return tensor.unsqueeze(0) if 0 in tensor.shape else tensor.reshape([1, *tensor.shape])
 
 
 def _autocast(tensor: Tensor, amp_dtype: Any) -> Tensor:

@@ -14,7 +14,7 @@ from .._core.checks import MAX_HEAD_DIM, MAX_TOKENS, check_bool, check_float, ch
 from .._core.paddle_compat import DType, autocast_dtype, same_place
 from .._core.rows import gather_rows
 from .._core.slices import pad
-from .._core.tensors import FLOAT_DTYPES, on_device, without_autocast
+from .._core.tensors import FLOAT_DTYPES, on_device, with_batch_axis, without_autocast
 from .._core.untraced import untraced
 from ..attention import flashmask_attention, varlen_attention
 from ..backends.nsa_contract import Selection, key_ranges
@@ -259,7 +259,7 @@ def _split_branches(projected: Tensor, heads: int) -> list[Tensor]:
 
 def _as_one_batch_row(query: Tensor, key: Tensor, value: Tensor, dtype: DType) -> list[Tensor]:
     """Return each ``[tokens, heads, dim]`` as ``[1, tokens, heads, dim]`` in ``dtype``."""
-    return [tensor.unsqueeze(0).astype(dtype) for tensor in (query, key, value)]
+    return [with_batch_axis(tensor).astype(dtype) for tensor in (query, key, value)]
 
 
 def _checked_heads(num_heads: Any, num_kv_heads: Any) -> tuple[int, int]:
