@@ -44,6 +44,11 @@ def copy_to(tensor: Tensor, place: Place) -> Tensor:
     return tensor if same_place(tensor.place, place) else tensor._copy_to(place, True)
 
 
+def pipeline_losses(layer: Any) -> list[Any]:
+    """Return the very list in which a ``PipelineLayer`` keeps its loss functions, or an empty one for another layer."""
+    return getattr(layer, "_loss_fn", [])
+
+
 def off_the_host(tensor: Tensor) -> Tensor:
     """Return the tensor on the current device if it is in host memory, pinned or not, and otherwise as it is."""
     place = tensor.place

@@ -118,8 +118,6 @@ class Callback:
 
     def _start_sharing(self, args: Any, model: nn.Layer) -> None:
         """Make each language model inside ``model`` train on this rank's share of every row."""
-        if any(hooks_of(model, StageHook)):
-            raise ValueError("context parallelism can't be combined with pipeline parallelism; use one of the two")
         stages = [option.value for option in args.sharding if option.value in ("stage2", "stage3")]
         if stages:
             raise ValueError(
@@ -139,6 +137,8 @@ class Callback:
         if self._sharded is not None:
             yield self._sharded
             return
+        if any(hooks_of(model, StageHook)):
+            raise ValueError("context parallelism can't be combined with pipeline parallelism; use one of the two")
         group = fleet.get_hybrid_communicate_group().get_sep_parallel_group()
         cp = ContextParallel(group, self._algorithm, ulysses_degree=self._ulysses_degree)
         sharding = Sharding(cp=cp, kv_cache=self._kv_cache, cache_interval=self._cache_interval)
@@ -162,7 +162,7 @@ class Callback:
 
     def on_optimizer_begin(self, args: Any, state: Any, control: Any, *, model: nn.Layer, **_: Any) -> None:
         """Turn the sum of the context-parallel ranks' gradients, which the Trainer takes, into their mean."""
-        if self._token_mean_step is not None and self._token_mean_step.waiting:
+        if self._token_mean_step is not None and self._token_mean_step.is_mid_step:
             raise RuntimeError("token_mean=True needs optimizer steps of gradient_accumulation_steps batches each")
         if self._sharded is None:
             return

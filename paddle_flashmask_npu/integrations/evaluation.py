@@ -119,7 +119,12 @@ class _UnpackingStep:
         lengths = integer_array("sample lengths", inputs.pop(_SAMPLE_LENGTHS))
         self.samples += len(lengths)
         row_length = inputs["input_ids"].shape[1]
-        loss, logits, labels = self._prediction_step(model, inputs, *args, **kwargs)
+        with ExitStack() as changes:
+            # PaddleNLP's pipeline cuts an evaluation batch into micro-batches by its rows, and this one has one row.
+            if hasattr(model, "accumulate_steps") and "step" not in kwargs:
+                changes.enter_context(replaced(model, "accumulate_steps", 1))
+                changes.enter_context(replaced(model, "micro_batch_size", 1))
+            loss, logits, labels = self._prediction_step(model, inputs, *args, **kwargs)
 
         def unpack(result: Any) -> Any:
             per_token = isinstance(result, Tensor) and list(result.shape[:2]) == [1, row_length]

@@ -31,6 +31,9 @@ from .losses import ignored_label, language_models
 from .passes import ForwardPass, LayerSettings, check_length
 from .patches import HookedCall, WrappedForward, hooks_of, layers, replaced
 
+# The methods by which the libraries' MoE gates, such as DeepSeek's, work out a loss that their layer adds by itself.
+_GATE_LOSSES = ("_cal_aux_loss", "_cal_seq_aux_loss", "_cal_z_loss")
+
 
 class Sharding(NamedTuple):
     """The ranks that share each sequence, and which of each other's keys and values they keep for backward."""
@@ -119,6 +122,9 @@ class ShardedModel:
                     method_owner = getattr(inspect.unwrap(layer.forward), "__self__", None)
                     if hook := hooks.get(layer) or hooks.get(method_owner):
                         changes.enter_context(_wrapped(layer, hook))
+                for layer in decoder_hook.decoder.sublayers():
+                    for name in filter(partial(hasattr, type(layer)), _GATE_LOSSES):
+                        changes.enter_context(replaced(layer, name, partial(decoder.gate_loss, getattr(layer, name))))
             yield
 
 
@@ -132,6 +138,7 @@ class _ShardedDecoder:
         self._joins_later = False
         self._is_generating = False
         self._plan: Plan | None = None  # That of the decoder's latest pass, if it was shared out.
+        self._batch = 0
 
     def run_decoder(self, call: HookedCall) -> Any:
         """Run the decoder on this rank's tokens. Its outputs cover all tokens, unless a language model joins them."""
@@ -154,9 +161,19 @@ class _ShardedDecoder:
         arguments[INDICES] = sharded_pass
         arguments["attention_mask"] = None
         _shard_decoder_arguments(arguments, self._cp, plan)
-        output = call.run()
         self._plan = plan
-        return _join_decoder_output(output, partial(self._join_states, batch), keep_first=self._joins_later)
+        self._batch = batch
+        return _join_decoder_output(call.run(), self._join_states, keep_first=self._joins_later)
+
+    def gate_loss(self, method: Callable[..., Tensor], *args: Any) -> Tensor:
+        """Call a MoE gate's loss with all ranks' scores and choices, unless the layer has cut its tokens further."""
+        config = self._hook.decoder.config
+        is_cut = any(
+            getattr(config, name, 0) for name in ("sequence_parallel", "moe_subbatch_token_num_before_dispatch")
+        )
+        if self._plan is None or is_cut or not self._hook.decoder.training:
+            return method(*args)
+        return method(*map(self._join_states, args))
 
     def run_language_model(self, model: nn.Layer, call: HookedCall) -> Any:
         """Run a model such as ``LlamaForCausalLM``, with its head on this rank's tokens too."""
@@ -238,14 +255,15 @@ class _ShardedDecoder:
         """Return all ranks' ``[batch, tokens, ...]`` joined. The shard's gradient grows by the number of ranks."""
         assert self._plan is not None
         ranks = self._cp.world_size
-        weighted = with_gradient(shard, forward=lambda tensor: tensor, backward=lambda gradient: gradient * ranks)
-        return self._cp.gather(weighted, self._plan)
+        if not shard.stop_gradient:
+            shard = with_gradient(shard, forward=lambda tensor: tensor, backward=lambda gradient: gradient * ranks)
+        return self._cp.gather(shard, self._plan)
 
-    def _join_states(self, batch: int, output: Any) -> Any:
+    def _join_states(self, output: Any) -> Any:
         """Join hidden states, ``[batch, tokens, width]``, or a router's scores, ``[batch * tokens, experts]``."""
         if not isinstance(output, Tensor) or output.ndim not in (2, 3):
             return output
-        joined = self._join(output.reshape([batch, -1, output.shape[-1]]))
+        joined = self._join(output.reshape([self._batch, -1, output.shape[-1]]))
         return joined if output.ndim == 3 else joined.flatten(0, 1)
 
 

@@ -1,15 +1,9 @@
-"""Training jobs on packed rows, and what the stock model gives for them on each sample alone.
+"""Training jobs on packed rows, and what the stock model gives for them on each sample alone."""
 
-`python -m tests.integrations.jobs FOLDER` is one of two ranks, which runs them all.
-"""
-
-import pickle
-import sys
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
@@ -18,13 +12,16 @@ import paddle
 from paddle import nn
 
 import paddle_flashmask_npu as fm
+from paddle_flashmask_npu.integrations.models import repair_model
 
-from .scenarios import CONTEXT, FULL_RECOMPUTE
+from . import catalog
+from .scenarios import FULL_RECOMPUTE
 from .test_vision import pictured_samples
 from .trainers import (
     INDICES,
     IS_NLP,
     NAME,
+    RELEASE,
     Samples,
     decoder_of,
     documents,
@@ -32,10 +29,14 @@ from .trainers import (
     hooks,
     make_trainer,
     tensors,
+    tiny_config,
     tiny_model,
     training_arguments,
 )
 
+IS_OLD = RELEASE.startswith("0.")  # PaddleFormers 0.4.1.
+CONTEXT = {"context_parallel_degree" if IS_NLP or IS_OLD else "sep_parallel_size": 2}
+PIPELINE = {"pipeline_parallel_degree" if IS_NLP or IS_OLD else "pipeline_model_parallel_size": 2}
 # In pairs, these have 2, 24, 0, 41, 9 and 30 labels.
 UNEVEN = documents([2, 2, 12, 14, 1, 1, 30, 13, 4, 7, 25, 7])
 
@@ -162,13 +163,15 @@ ROUTER = {"output_router_logits": True, "router_aux_loss_coef": 2.0, "num_expert
 ROUTER["num_experts" if IS_NLP else "num_local_experts"] = 5
 JOBS = {
     "accumulation": Job(steps=(range(4), range(4, 8), range(8, 12))),
-    "recompute": Job(lambda: tiny_model(**FULL_RECOMPUTE), arguments={"recompute": True} if IS_NLP else FULL_RECOMPUTE),
+    "recompute": Job(
+        lambda: tiny_model(**FULL_RECOMPUTE), arguments={"recompute": True} if IS_NLP or IS_OLD else FULL_RECOMPUTE
+    ),
     "a row shorter than the ranks": Job(samples=lambda: [*documents([1]), {"input_ids": []}, *UNEVEN[2:4]]),
     "a value head beside the language model's loss": Job(lambda: Critic(True), **VALUES),
     "a value head on the decoder": Job(lambda: Critic(False), **VALUES),
     "a policy gradient": Job(Policy, **VALUES),
 }
-if not IS_NLP:
+if not IS_NLP and not IS_OLD:
     # The halves of the row meet at column 11, inside the first sample's image.
     JOBS["images"] = Job(
         lambda: tiny_model("ocr"),
@@ -183,6 +186,40 @@ if not IS_NLP:
         collator={"pad_to_multiple_of": 16},
         reference=with_router_loss,
     )
+
+
+def qwen3_vl():
+    return catalog.build("qwen3_vl", "Qwen3VLForConditionalGenerationDeprecated")
+
+
+def pictures(*sizes):
+    model = qwen3_vl()
+    return [
+        catalog.with_image(model, sample, 4, width)
+        for sample, width in zip(documents(sizes[::2]), sizes[1::2], strict=True)
+    ]
+
+
+def deepseek():
+    model = catalog.build("deepseek_v2", "DeepseekV2ForCausalLM", aux_loss_alpha=2.0, seq_aux=False)
+    repair_model(model, hooks._LIBRARY)
+    return model
+
+
+def one_sample(length):
+    return lambda: [*documents([length]), {"input_ids": []}]
+
+
+if not IS_NLP and not IS_OLD:
+    JOBS["an image that a shard's edge cuts"] = Job(
+        qwen3_vl, lambda: pictures(6, 2, 12, 6), steps=(range(2),), algorithm="ulysses"
+    )
+    JOBS["a rank without an image"] = Job(
+        qwen3_vl, lambda: pictures(5, 2, 20, 2), steps=(range(2),), algorithm="ulysses"
+    )
+if IS_NLP:
+    JOBS["a balance loss inside the layers"] = Job(deepseek, one_sample(13), steps=(range(2),))
+    JOBS["experts that a rank misses"] = Job(deepseek, one_sample(2), steps=(range(2),))
 
 
 def tuned(method, **settings):
@@ -301,18 +338,36 @@ def evaluate(folder, **parallelism):
     return results | {"logits": predicted.predictions, "samples": predicted.metrics["test_samples"], "lengths": lengths}
 
 
-def on_two_ranks(folder):
-    from .rank import regroup
+def pipeline_stage():
+    """This rank's stage of `tiny_model`, with its weights."""
+    whole = tiny_model()
+    stage = import_module(f"{NAME}.transformers").LlamaForCausalLMPipe(tiny_config(**PIPELINE))
+    for name, weight in stage.state_dict().items():
+        weight.set_value(whole.state_dict()[name])
+    return stage
 
+
+def in_a_pipeline(folder):
+    args = training_arguments(
+        folder, per_device_train_batch_size=2, gradient_accumulation_steps=2, learning_rate=0.0, **PIPELINE
+    )
+    args.per_device_eval_batch_size = 4
+    model = pipeline_stage()
+    hooks.enable(model)
+    collator = fm.FlashMaskCollator(NAME, pad_to_multiple_of=48)  # Stages send tensors of one shape.
+    trainer = make_trainer(model, args, UNEVEN, collator=collator, callback=hooks.FlashMaskCallback(token_mean=True))
+    trainer.train()
+    names = {id(weight): name for name, weight in model.state_dict().items()}
+    stock_names = {name: names[id(weight)] for name, weight in model.named_parameters()}
+    steps = [{stock_names[name]: gradient for name, gradient in step.items()} for step in trainer.recorder.gradients]
+    evaluated = trainer.evaluate(Samples(UNEVEN[:4] * 2))
+    return {"losses": trainer.recorder.losses, "gradients": steps, "eval_loss": evaluated["eval_loss"]}
+
+
+def on_two_ranks(folder, regroup):
     results = {name: run(job, folder, **CONTEXT) for name, job in JOBS.items()}
     results["evaluation"] = evaluate(folder, **CONTEXT)
     regroup(dp_degree=2)
     results["replicas"] = run(JOBS["accumulation"], folder, sharding="")
     results["accumulating replicas"] = run(Job(steps=(range(12),)), folder, sharding="")
     return results
-
-
-if __name__ == "__main__":
-    output = Path(sys.argv[1])
-    ranks_results = on_two_ranks(output)
-    (output / f"{paddle.distributed.get_rank()}.pickle").write_bytes(pickle.dumps(ranks_results))

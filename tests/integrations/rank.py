@@ -13,7 +13,7 @@ import paddle
 from paddle.distributed import fleet
 
 from ..doubles import fake_ascend
-from . import layouts, scenarios
+from . import jobs, layouts, scenarios
 from .trainers import IS_NLP
 
 
@@ -34,6 +34,14 @@ def on_gloo(folder):
     size = "sharding_parallel_degree" if IS_NLP else "sharding_parallel_size"
     results["sharding"] = scenarios.run_on_replicas(folder, sharding="stage1", **{size: 2})
     return results
+
+
+def on_two_ranks(folder):
+    return jobs.on_two_ranks(folder, regroup)
+
+
+def in_a_pipeline(folder):
+    return jobs.in_a_pipeline(folder)
 
 
 def on_ascend(folder):

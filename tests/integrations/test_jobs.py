@@ -1,6 +1,5 @@
 """Real Trainers on packed rows, on one rank and on two, against the stock model on each sample alone."""
 
-import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,9 +8,9 @@ import pytest
 
 import paddle_flashmask_npu as fm
 
-from ..parallel.launch import launch
 from . import jobs
 from .jobs import JOBS, TUNING, UNEVEN, Job
+from .test_parallel import ON_THE_DOUBLE, results_of
 from .trainers import (
     NAME,
     assert_close,
@@ -32,9 +31,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("jobs")
-    launch(2, ["-m", jobs.__name__, folder], timeout=600)
-    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(2)]
+    return results_of("on_two_ranks", 2, tmp_path_factory.mktemp("jobs"))
 
 
 def assert_same_steps(actual, expected):
@@ -71,6 +68,14 @@ def test_the_token_mean_covers_data_parallel_ranks(ranks):
     for rank in ranks:
         assert_same_steps(rank["replicas"], jobs.expected(JOBS["accumulation"]))
         assert_same_steps(rank["accumulating replicas"], jobs.expected(Job(steps=(range(12),))))
+
+
+def test_the_token_mean_and_evaluation_in_a_pipeline(tmp_path):
+    first, second = results_of("in_a_pipeline", 2, tmp_path, **ON_THE_DOUBLE)  # Paddle has no pipeline on a CPU.
+    steps = [early | late for early, late in zip(first["gradients"], second["gradients"], strict=True)]
+    for stage in (first, second):
+        assert_same_steps({"losses": stage["losses"], "gradients": steps}, jobs.expected(JOBS["accumulation"]))
+        assert_close(stage["eval_loss"], float(jobs.token_mean(tiny_model(), UNEVEN[:4])))
 
 
 def test_batches_left_over_at_an_epochs_end_join_the_next_step(tmp_path):
