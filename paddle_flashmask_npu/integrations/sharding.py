@@ -264,7 +264,7 @@ class _ShardedDecoder:
         if not isinstance(output, Tensor) or output.ndim not in (2, 3):
             return output
         joined = self._join(output.reshape([self._batch, -1, output.shape[-1]]))
-        return joined if output.ndim == 3 else joined.flatten(0, 1)
+        return joined if output.ndim == 3 else joined.reshape([-1, output.shape[-1]])
 
 
 def _wrapped(layer: nn.Layer, hook: Callable[[HookedCall], Any]) -> Any:
@@ -299,7 +299,7 @@ def _shard_deepstack(arguments: dict[str, Any], cp: ContextParallel, plan: Plan)
 
     def shard(features: Tensor) -> Tensor:
         for_all_tokens = with_gradient(features, forward=image_tokens.spread, backward=image_tokens.take)
-        return paddle.flatten(cp.shard(for_all_tokens.reshape([*is_image.shape, -1]), plan), 0, 1)
+        return cp.shard(for_all_tokens.reshape([*is_image.shape, -1]), plan).reshape([-1, features.shape[-1]])
 
     arguments["deepstack_visual_embeds"] = [shard(features) for features in arguments["deepstack_visual_embeds"]]
     arguments["visual_pos_masks"] = paddle.ones_like(cp.shard(arguments["visual_pos_masks"], plan))

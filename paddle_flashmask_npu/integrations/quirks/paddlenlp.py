@@ -1,6 +1,8 @@
 """The faults of single PaddleNLP models. `QUIRKS` says which class gets which function."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import paddle
 from paddle import Tensor, nn
@@ -13,6 +15,13 @@ from . import common
 def _mend_expert_slots(gate: nn.Layer, model: nn.Layer) -> None:
     """Let a MoE gate run on Paddle 3.3, where its own code multiplies int32 by int64 and fails."""
     replace(gate, "_priority", partial(_expert_slots, gate))
+    replace(gate, "topkgating", partial(_gate_without_mask_gradient, gate.topkgating))
+
+
+def _gate_without_mask_gradient(gating: Callable[[Tensor], tuple[Any, ...]], scores: Tensor) -> tuple[Any, ...]:
+    """Detach the gate's boolean dispatch mask. Paddle sends a gradient of 1 back through it, whatever the loss is."""
+    capacity, weights, dispatch_mask, *rest = gating(scores)
+    return (capacity, weights, dispatch_mask.detach(), *rest)
 
 
 def _expert_slots(gate: nn.Layer, chosen_experts: Tensor, capacity: int) -> Tensor:
