@@ -341,9 +341,7 @@ def evaluate(folder, **parallelism):
 def pipeline_stage():
     """This rank's stage of `tiny_model`, with its weights."""
     whole = tiny_model()
-    stage = import_module(f"{NAME}.transformers").LlamaForCausalLMPipe(
-        tiny_config(tie_word_embeddings=False, **PIPELINE)
-    )
+    stage = import_module(f"{NAME}.transformers").LlamaForCausalLMPipe(tiny_config(**PIPELINE))
     for name, weight in stage.state_dict().items():
         weight.set_value(whole.state_dict()[name])
     return stage

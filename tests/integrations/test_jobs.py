@@ -72,9 +72,12 @@ def test_the_token_mean_covers_data_parallel_ranks(ranks):
 
 def test_the_token_mean_and_evaluation_in_a_pipeline(tmp_path):
     first, second = results_of("in_a_pipeline", 2, tmp_path, **ON_THE_DOUBLE)  # Paddle has no pipeline on a CPU.
-    steps = [early | late for early, late in zip(first["gradients"], second["gradients"], strict=True)]
+    expected = jobs.expected(JOBS["accumulation"])
+    both_stages = [early | late for early, late in zip(first["gradients"], second["gradients"], strict=True)]
+    # A tied weight has two names in a pipeline, and one in the stock model.
+    steps = [{name: step[name] for name in expected["gradients"][0]} for step in both_stages]
     for stage in (first, second):
-        assert_same_steps({"losses": stage["losses"], "gradients": steps}, jobs.expected(JOBS["accumulation"]))
+        assert_same_steps({"losses": stage["losses"], "gradients": steps}, expected)
         assert_close(stage["eval_loss"], float(jobs.token_mean(tiny_model(), UNEVEN[:4])))
 
 
