@@ -20,7 +20,7 @@ SOUND = {"paddlepaddle": "3.2.0", "paddle-custom-npu": "3.2.0", "numpy": "1.26.4
 def examine(tmp_path, monkeypatch, flashmask):
     """Run the doctor on a machine with these packages, whose Paddle is this code, and whose plugin lacks these."""
 
-    def run(packages=(), *, cann="8.0.0", paddle_code="", missing=()):
+    def run(packages=(), *, cann="8.0.0", paddle_code="", missing=(), variables=()):
         record = tmp_path / "cann" / "arm64-linux" / "ascend_toolkit_install.info"
         record.parent.mkdir(parents=True)
         record.write_text(f"package_name=Ascend-cann-toolkit\nversion={cann}\ninnerversion=V100\n")
@@ -44,6 +44,8 @@ def examine(tmp_path, monkeypatch, flashmask):
         monkeypatch.setenv("PYTHONPATH", str(tmp_path))
         for name in ("CUSTOM_DEVICE_ROOT", "LD_LIBRARY_PATH", "LD_PRELOAD"):
             monkeypatch.delenv(name, raising=False)
+        for name, value in dict(variables).items():
+            monkeypatch.setenv(name, value)
         return flashmask("doctor")[:2]
 
     return run
@@ -92,6 +94,11 @@ def test_no_plugin(examine, monkeypatch, python):
     status, report = examine({"paddle-custom-npu": None})
     assert status == 1 and "paddle-custom-npu is not installed" in report
     assert ("python3.10 -m pip" in report) == (python > (3, 10, 0))
+
+
+def test_a_hidden_plugin(examine):
+    status, report = examine(variables={"CUSTOM_DEVICE_ROOT": ""})
+    assert status == 1 and cures(report) == ["unset CUSTOM_DEVICE_ROOT"]
 
 
 def test_every_fault_is_found_at_once_though_paddle_does_not_import(examine):

@@ -13,7 +13,8 @@ from tests.parallel.launch import run_ranks
 
 
 @pytest.fixture(autouse=True)
-def on_the_cpu_alone(device):
+def on_the_cpu_alone(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path / "no-cann"))
     if device != "cpu":
         pytest.skip("the doctor finds devices for itself, and takes long to check them")
 

@@ -61,7 +61,7 @@ class Verdict(NamedTuple):
 
 def check_installation(say: Callable[[str], None]) -> Verdict:
     """Report each part of the installation, and the cure for each fault. Without CANN or the plugin, say nothing."""
-    toolkit = Path(os.environ.get("ASCEND_HOME_PATH", _DEFAULT_TOOLKIT))
+    toolkit = Path(os.environ.get("ASCEND_HOME_PATH") or _DEFAULT_TOOLKIT)
     plugin = _plugin_library()
     if plugin is None and not toolkit.is_dir():
         return Verdict(healthy=True, paddle_loads=True)
@@ -114,6 +114,8 @@ def _cann_version(toolkit: Path) -> str | None:
 
 def _check_plugin(plugin: Path | None) -> list[Finding]:
     """Check that the plugin is there, that it goes with this Paddle, and that its libraries are found."""
+    if plugin is None and _installed_version(_PLUGIN) and "CUSTOM_DEVICE_ROOT" in os.environ:
+        return [Finding("plugin", "CUSTOM_DEVICE_ROOT names a folder without it", "unset CUSTOM_DEVICE_ROOT")]
     if plugin is None:
         findings = [Finding("plugin", f"{_PLUGIN} is not installed", f"install it from Paddle's index; {_GUIDE}")]
         if sys.version_info[:2] > _PLUGIN_PYTHON:
