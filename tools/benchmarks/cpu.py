@@ -143,7 +143,9 @@ def documents(options: argparse.Namespace) -> None:
                 *beside(work, seconds, "flex"),
                 f"{peak_megabytes(runs['ours']):.0f}",
             )
-    print(f"\nOur float32 forward and backward takes {page_faults(peers.ours(DOCS_8K))} page faults.")
+    all_faults = page_faults(peers.ours(DOCS_8K))
+    our_faults = page_faults(peers.our_passes(DOCS_8K))
+    print(f"\nOur float32 forward and backward takes {all_faults} page faults, or {our_faults} without autograd.")
 
     work = replace(DOCS_8K, heads=1, kv_heads=1)
     runs = {"ours": peers.ours(work), "paddle": peers.paddle_dense(work)}
@@ -156,13 +158,15 @@ def share_of_peak(options: argparse.Namespace) -> None:
     """Share of the processor's peak
 
     8192 tokens, 8 heads of 128, float32, forward and backward, with allocation and autograd. The peak is a loop of
-    multiply-adds in registers, timed in the same rounds.
+    multiply-adds in registers, timed in the same rounds. `paddle.grad` copies the output's gradient, on one thread.
     """
     threads = cpu.thread_count()
     spin, operations = peers.peak(threads)
     lone_spin, lone_operations = peers.peak(1)
     workloads = {"Plain causal": Workload(fm.masks.causal(8192)), "Packed documents": DOCS_8K}
     runs = {label: peers.ours(work) for label, work in workloads.items()}
+    workloads["Packed documents, without autograd"] = DOCS_8K
+    runs["Packed documents, without autograd"] = peers.our_passes(DOCS_8K)
     runs["peak"] = spin
     runs["lone"] = mock.patch.dict(os.environ, FLASHMASK_NUM_THREADS="1")(runs["Packed documents"])
     runs["lone peak"] = lone_spin

@@ -52,6 +52,13 @@ def ours(work: Workload, **options: object) -> Run:
     return _paddle_run(work, lambda *inputs: fm.flashmask_attention(*inputs, work.mask, backend="cpu", **options))
 
 
+def our_passes(work: Workload) -> Run:
+    """Our backend's forward and backward passes, which allocate their results, without Paddle's autograd."""
+    *inputs, grad_out = (paddle.to_tensor(array).astype(work.dtype) for array in work.arrays())
+    params = AttentionParams(mask=work.mask, positions=whole_positions(work.mask), scale=work.dim**-0.5)
+    return lambda: cpu.backward(*inputs, *cpu.forward(*inputs, params), grad_out, params)
+
+
 def ready_mask(visible: Callable[..., object], tokens: int) -> fm.FlashMask:
     """Return our square mask of ``visible(b, h, i, j)``, with all that a forward pass derives from it."""
     mask = fm.FlashMask.from_function(visible, tokens)

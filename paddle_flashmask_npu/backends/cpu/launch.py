@@ -21,6 +21,7 @@ from .structs import GradArgs, PassArgs, packer_of
 _WORTH_A_THREAD = 4 * 10**6
 _WORTH_INTERRUPTING = 4 * 10**9
 _PAIRS_PER_LOAD = 16  # Loading or storing one token's head costs about as much as this many visible pairs.
+_PAIRS_PER_READ = 4  # The same for one query, whose keys are read where they lie.
 _BACKWARD_COST = 3  # In forward passes.
 
 # The values of Dtype in native/args.h.
@@ -115,7 +116,8 @@ def _launch(
     """Choose the number of threads, and call the kernel's ``function`` with a `PassArgs` and then ``records``."""
     batch, queries, keys, heads, kv_heads, dim, value_dim = sizes
     loads = heads * queries + kv_heads * keys
-    work = batch * (dim + value_dim) * (heads * pairs_per_head + _PAIRS_PER_LOAD * loads)
+    pairs_per_load = _PAIRS_PER_READ if queries == 1 else _PAIRS_PER_LOAD
+    work = batch * (dim + value_dim) * (heads * pairs_per_head + pairs_per_load * loads)
     threads = 1 if work < 2 * _WORTH_A_THREAD else min(thread_count(), work // _WORTH_A_THREAD)
     # Only the main thread receives signals.
     interruptible = work > _WORTH_INTERRUPTING * threads and threading.current_thread() is threading.main_thread()

@@ -27,7 +27,7 @@ def table_of(params: AttentionParams, by_keys: bool) -> TileList | None:
     mask = params.mask
     block_mask = params.block_mask
     positions = params.positions
-    if block_mask is None:
+    if block_mask is None or block_mask.all():
         return None if mask.max_runs <= FEW_RUNS else _table_of_mask(mask, by_keys)
 
     # The kernel tests a few runs by itself. If each tile is then kept or dropped as a whole, none needs a pattern.
