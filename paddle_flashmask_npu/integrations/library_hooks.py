@@ -148,7 +148,7 @@ def _hook_models(library: Library, module: ModuleType) -> None:
         _enable_if_installed(library, pipeline)
         if was_stock and "forward" in vars(pipeline):
             return pipeline.forward(*args, **kwargs)
-        return PipelineLayer.forward(pipeline, *args, **kwargs)
+        return super(module.PipelinePretrainedModel, pipeline).forward(*args, **kwargs)
 
     module.PretrainedModel.__call__ = guarded
     module.PipelinePretrainedModel.forward = wraps(PipelineLayer.forward)(run_stage)

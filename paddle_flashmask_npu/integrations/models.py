@@ -94,7 +94,7 @@ def _stacks(model: nn.Layer, library: Library) -> list[_Stack]:
     stacks = []
     for layer in layers(model):
         if isinstance(layer, PipelineLayer) and library.is_model(layer):
-            if not any(map(structure.calls_the_operator, layers(layer))):
+            if pipelines.has_decoder_layers(layer) and not any(map(structure.calls_the_operator, layers(layer))):
                 stacks.append(_Stack(owner=layer, blocks=pipelines.blocks_of(layer)))
         elif structure.is_decoder(layer):
             stacks.append(_Stack(owner=layer, blocks=list(layer.layers)))

@@ -26,6 +26,12 @@ def blocks_of(pipeline: PipelineLayer) -> list[nn.Layer]:
     return list(dict.fromkeys(found))
 
 
+def has_decoder_layers(pipeline: PipelineLayer) -> bool:
+    """Return whether any stage has layers that `blocks_of` finds. All stages must agree on what they send."""
+    planned = getattr(pipeline, "get_sequential_layers", list)()
+    return any("DecoderLayer" in getattr(getattr(each, "layer_func", each), "__name__", "") for each in planned)
+
+
 def decoder_class_of(blocks: list[nn.Layer]) -> type | None:
     """Return the class that runs such layers without a pipeline, such as ``LlamaModel``, if their module has one."""
     attention = attention_layers(blocks[0])[0]
