@@ -57,6 +57,7 @@ def shrunken_config(config: Any) -> Any:
         small.num_hidden_layers = len(small.layer_types)
     small.max_position_embeddings = 64
     small.dtype = "float32"
+    small.fuse_rms_norm = False  # PaddleFormers takes it for True in a config that lacks it.
     small._attn_implementation = "eager"
     return small
 
