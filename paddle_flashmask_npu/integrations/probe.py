@@ -21,6 +21,7 @@ from .._core.paddle_compat import without_fleet
 from ..masks import families
 from .batches import INDICES
 from .multimodal import needs_three_axes
+from .patches import replaced
 from .shrinking import VOCABULARY, randomize, shrunken_config
 from .structure import described
 
@@ -85,6 +86,8 @@ def _isolated() -> Iterator[None]:
         undo.enter_context(paddle.amp.auto_cast(enable=False))
         undo.enter_context(paddle.no_grad())
         undo.enter_context(without_fleet())
+        # The trainers choose their code for an NPU by what is installed, and not by the device in use.
+        undo.enter_context(replaced(paddle.device, "get_all_custom_device_type", list))
         yield
 
 
