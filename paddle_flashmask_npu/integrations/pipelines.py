@@ -28,7 +28,7 @@ def blocks_of(pipeline: PipelineLayer) -> list[nn.Layer]:
 
 def has_decoder_layers(pipeline: PipelineLayer) -> bool:
     """Return whether any stage has layers that `blocks_of` finds. All stages must agree on what they send."""
-    planned = getattr(pipeline, "get_sequential_layers", list)()
+    planned: list[Any] = getattr(pipeline, "get_sequential_layers", list)()
     return any("DecoderLayer" in getattr(getattr(each, "layer_func", each), "__name__", "") for each in planned)
 
 
