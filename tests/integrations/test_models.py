@@ -47,10 +47,10 @@ def backward(model, output):
 def masks_used(monkeypatch):
     used, attend = [], passes.attend
 
-    def watched(operands, params, backend):
+    def watched(operands, params, backend, **options):
         if backend != "portable":  # The probe runs on that one.
             used.append(params.mask)
-        return attend(operands, params, backend)
+        return attend(operands, params, backend, **options)
 
     monkeypatch.setattr(passes, "attend", watched)
     return used
