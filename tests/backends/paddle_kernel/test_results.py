@@ -9,9 +9,12 @@ from paddle_flashmask_npu import backends
 from paddle_flashmask_npu.backends.contract import AttentionParams
 from paddle_flashmask_npu.backends.merge import merge
 from paddle_flashmask_npu.masks.positions import whole_positions
+from paddle_flashmask_npu.parallel import ContextParallel
 
 from ... import reference
+from ...doubles.process_group import FakeProcessGroup
 from ...harness import INDEX_FORMS, check_attention, normal, random_indices, random_inputs, to_numpy
+from ...parallel.cases import Case, check
 
 pytestmark = pytest.mark.usefixtures("trusted", "version")
 
@@ -103,3 +106,10 @@ def test_parts_of_the_keys_merge_and_share_one_output_and_lse():
     for name in ("key", "value"):
         joined = np.concatenate([to_numpy(getattr(share, name)) for share in shares], axis=1)
         reference.assert_close(joined, expected.grads[name], "bfloat16", name)
+
+
+@pytest.mark.parametrize("algorithm", ["ring", "ulysses", "adaptive"])
+def test_context_parallelism(trusted, algorithm):
+    case = Case(fm.masks.causal_document([9, 22, 5]), batch=2, dtype="float16")
+    FakeProcessGroup(2).run(lambda group: check(ContextParallel(group, algorithm=algorithm), case, backend="paddle"))
+    assert trusted.calls
