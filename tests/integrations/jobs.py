@@ -15,7 +15,7 @@ import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.integrations.models import repair_model
 
 from . import catalog
-from .scenarios import FULL_RECOMPUTE
+from .scenarios import CONTEXT, FULL_RECOMPUTE
 from .test_vision import pictured_samples
 from .trainers import (
     INDICES,
@@ -35,8 +35,7 @@ from .trainers import (
 )
 
 IS_OLD = RELEASE.startswith("0.")  # PaddleFormers 0.4.1.
-CONTEXT = {"context_parallel_degree" if IS_NLP or IS_OLD else "sep_parallel_size": 2}
-PIPELINE = {"pipeline_parallel_degree" if IS_NLP or IS_OLD else "pipeline_model_parallel_size": 2}
+PIPELINE = {"pipeline_parallel_degree" if IS_NLP else "pipeline_model_parallel_size": 2}
 # In pairs, these have 2, 24, 0, 41, 9 and 30 labels.
 UNEVEN = documents([2, 2, 12, 14, 1, 1, 30, 13, 4, 7, 25, 7])
 
