@@ -89,7 +89,7 @@ def test_the_examples_in_the_docs(tmp_path):
     def setting():
         return {"model": tiny_model(), "args": training_arguments(tmp_path), "dataset": Samples(SAMPLES)}
 
-    three_lines, sampler = (code.replace("paddlenlp", NAME) for _, code in python_blocks("docs/trainers.md"))
+    _, three_lines, sampler = (code.replace("paddlenlp", NAME) for _, code in python_blocks("docs/trainers.md"))
     names = setting()
     exec(three_lines, names)
     assert names["trainer"].state.global_step == 8
