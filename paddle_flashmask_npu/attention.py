@@ -78,8 +78,8 @@ def flashmask_attention(
         bias: Added to the scores. It broadcasts to ``[batch, heads, queries, keys]``, and can have a gradient.
         softcap: Replace each scaled ``q.k`` by ``softcap * tanh(score / softcap)``, before bias and ALiBi.
         sink: ``[heads]`` logits that join the softmax's denominator. They can have a gradient.
-        backend: ``"cpu"``, ``"ascend"``, ``"paddle"``, ``"triton"`` or ``"portable"``. By default it follows the
-            device.
+        backend: ``"cpu"``, ``"ascend"``, ``"pto"``, ``"paddle"``, ``"triton"`` or ``"portable"``. By default it
+            follows the device.
         group: Paddle's group for context parallelism. It must be None or hold one rank; see `ContextParallel`.
         lse_gradient: Let gradients flow back through the returned LSE, at the cost of a second backward pass.
 

@@ -19,11 +19,15 @@ if TYPE_CHECKING:
 DEVICE_OF_BACKEND: dict[str, str | None] = {
     "cpu": "cpu",
     "ascend": "npu",
+    "pto": "npu",
     "paddle": "gpu",
     "triton": "gpu",
     "portable": None,
 }
 """Each backend's kind of device, in order of preference. None means every device."""
+
+ON_REQUEST_ONLY = ("pto",)
+"""Backends that have never run on their device. A call gets one only by its name, or through ``FLASHMASK_BACKEND``."""
 
 _FOLDERS = {"paddle": "paddle_kernel"}
 """The folders that don't have their backend's name, which would shadow a package."""
@@ -46,8 +50,9 @@ def check_name(name: object) -> None:
 
 
 def names_for(device: str) -> list[str]:
-    """Return the backends for a kind of device, such as ``"npu"``, in order of preference."""
-    return [name for name, own_device in DEVICE_OF_BACKEND.items() if own_device in (device, None)]
+    """Return the backends that a kind of device, such as ``"npu"``, gets unasked, in order of preference."""
+    names = [name for name, own_device in DEVICE_OF_BACKEND.items() if own_device in (device, None)]
+    return [name for name in names if name not in ON_REQUEST_ONLY]
 
 
 @lru_cache
@@ -114,9 +119,13 @@ def preferred_backend() -> str | None:
 
 def _candidates(device: str, preferred: str | None) -> list[str]:
     """Return the device's fast backends in the order to try them, after ``preferred`` if that serves the device."""
-    fast = [name for name, own_device in DEVICE_OF_BACKEND.items() if own_device == device]
-    if not preferred or check_choice(_PREFERENCE, preferred, DEVICE_OF_BACKEND) not in names_for(device):
+    fast = [name for name in names_for(device) if DEVICE_OF_BACKEND[name] == device]
+    if not preferred:
         return fast
+    if DEVICE_OF_BACKEND[check_choice(_PREFERENCE, preferred, DEVICE_OF_BACKEND)] not in (device, None):
+        return fast
+    if preferred in ON_REQUEST_ONLY and (reason := load(preferred).unavailable()):
+        warnings.warn(f"{_PREFERENCE}={preferred} has no effect, because {reason}.", RuntimeWarning, stacklevel=2)
     return [preferred, *(name for name in fast if name != preferred)]
 
 

@@ -12,7 +12,15 @@ from . import ascend
 
 _PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "paddle-custom-npu", "numpy", "einops", "triton", "matplotlib")
 _TRAINERS = ("paddlenlp", "paddleformers")
-_SETTINGS = ("FLASHMASK_CPU_ISA", "FLASHMASK_NUM_THREADS", "OMP_NUM_THREADS", "ASCEND_HOME_PATH", "CUSTOM_DEVICE_ROOT")
+_SETTINGS = (
+    "FLASHMASK_CPU_ISA",
+    "FLASHMASK_NUM_THREADS",
+    "OMP_NUM_THREADS",
+    "FLASHMASK_BACKEND",
+    "ASCEND_HOME_PATH",
+    "PTO_LIB_PATH",
+    "CUSTOM_DEVICE_ROOT",
+)
 
 
 def run(report: Path | None, tokens: int | None) -> int:

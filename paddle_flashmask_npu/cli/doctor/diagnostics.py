@@ -12,9 +12,11 @@ from paddle import Tensor
 from ... import backends
 from ...attention import flashmask_attention
 from ...backends import selfcheck
+from ...masks import FlashMask
 from ...masks.gallery import FAMILIES, example
 from ..timing import forward_and_backward, median_seconds
 from .reference import check_across_ranks, check_against_float64
+from .trial import run_trial
 
 # The timed masks hold documents of these uneven relative lengths.
 _DOCUMENT_SHARES = np.array([1311, 97, 2460, 533, 1790, 41, 868, 1092]) / 8192
@@ -33,7 +35,7 @@ class _TimedSizes(NamedTuple):
 
 
 _CPU_SIZES = _TimedSizes(tokens=2048, heads=4, dim=64, dtype="float32")
-_ACCELERATOR_SIZES = _TimedSizes(tokens=16384, heads=8, dim=128, dtype="bfloat16")
+ACCELERATOR_SIZES = _TimedSizes(tokens=16384, heads=8, dim=128, dtype="bfloat16")
 
 
 class Diagnostics:
@@ -54,9 +56,14 @@ class Diagnostics:
         self._say("\nBackends (a small call in each dtype, forward and backward, against float64)")
         runnable = []
         passed = []
+        untried = []
         for backend in backends.DEVICE_OF_BACKEND:
             if reason := self._why_unavailable(backend):
                 self._say_row(backend, f"can't run: {reason}")
+                continue
+            if backend in backends.ON_REQUEST_ONLY:
+                self._say_row(backend, "is tried below, in a process of its own")
+                untried.append(backend)
                 continue
             runnable.append(backend)
             if self._try_row(backend, partial(check_against_float64, backend, _device_for(backend))):
@@ -68,6 +75,9 @@ class Diagnostics:
         fast = [backend for backend in passed if backend != backends.FALLBACK]
         for backend in fast or passed:
             self._time_families(backend, tokens)
+        # These come last, because a kernel that hangs may leave its device unusable.
+        for backend in untried:
+            self._healthy &= run_trial(backend, _device_for(backend), tokens, self._say)
         return self._healthy
 
     def _describe_machine(self) -> None:
@@ -112,7 +122,7 @@ class Diagnostics:
 
     def _time_families(self, backend: str, tokens: int | None) -> None:
         """Time a typical mask of each family on a backend."""
-        sizes = _CPU_SIZES if _device_kind(backend) == "cpu" else _ACCELERATOR_SIZES
+        sizes = _CPU_SIZES if _device_kind(backend) == "cpu" else ACCELERATOR_SIZES
         tokens = tokens or sizes.tokens
         self._say(
             f"\nMask families on {backend} "
@@ -171,13 +181,23 @@ def _device_for(backend: str) -> str:
     return "cpu" if kind == "cpu" else f"{kind}:0"
 
 
+def timed_mask(family: str, tokens: int) -> FlashMask:
+    """Return the mask on which a family is timed."""
+    # Rounding can leave a short document with no tokens, which np.unique drops.
+    bounds = np.unique(np.round(np.append(0, _DOCUMENT_SHARES.cumsum()) * tokens))
+    return example(family, np.diff(bounds).astype(int).tolist())
+
+
+def seconds_for_both_passes(mask: FlashMask, backend: str, tensors: list[Tensor]) -> float:
+    """Return the time of a forward and a backward pass. ``tensors`` are q, k, v and the output's gradient."""
+    attend = partial(flashmask_attention, startend_row_indices=mask, backend=backend)
+    return median_seconds(lambda: forward_and_backward(attend, tensors)[-1])
+
+
 def _time_family(family: str, backend: str, tensors: list[Tensor]) -> str:
     """Return a mask family's density, time and speed as text. ``tensors`` are q, k, v and the output's gradient."""
     _, tokens, heads, dim = tensors[0].shape
-    # Rounding can leave a short document with no tokens, which np.unique drops.
-    bounds = np.unique(np.round(np.append(0, _DOCUMENT_SHARES.cumsum()) * tokens))
-    mask = example(family, np.diff(bounds).astype(int).tolist())
-    attend = partial(flashmask_attention, startend_row_indices=mask, backend=backend)
-    seconds = median_seconds(lambda: forward_and_backward(attend, tensors)[-1])
+    mask = timed_mask(family, tokens)
+    seconds = seconds_for_both_passes(mask, backend, tensors)
     gflops = _FLOPS_PER_PAIR_AND_DIM * dim * heads * mask.visible_pairs / seconds / 1e9
     return f"{mask.visible_pairs / tokens**2:4.0%} visible {1000 * seconds:9.1f} ms {gflops:9.1f} GFLOP/s"
