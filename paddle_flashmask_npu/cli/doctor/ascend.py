@@ -145,7 +145,7 @@ def _check_plugin_version(plugin: Path) -> Finding:
     return Finding(
         "plugin",
         f"{version} does not go with Paddle {paddle_version}" if paddle_version else "Paddle is not installed",
-        f"pip install paddlepaddle=={version} -i https://www.paddlepaddle.org.cn/packages/{index}/cpu/",
+        f"pip install paddlepaddle=={version} -i $PADDLE_INDEX/{index}/cpu/, which is Paddle's own index; {_GUIDE}",
     )
 
 

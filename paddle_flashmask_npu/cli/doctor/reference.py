@@ -7,6 +7,7 @@ import paddle
 
 from ..._core.tensors import FLOAT_DTYPES
 from ...attention import flashmask_attention
+from ...backends import DEVICE_OF_BACKEND
 from ...backends.selfcheck import difference, random_tensors, to_host
 from ...masks import causal_document
 from ...parallel import ContextParallel
@@ -23,6 +24,8 @@ def check_against_float64(backend: str, device: str) -> str:
     mask = causal_document(_DOCUMENT_LENGTHS)
     attend = partial(flashmask_attention, startend_row_indices=mask, backend=backend)
     for dtype, dtype_name in FLOAT_DTYPES.items():
+        if dtype_name == "float32" and DEVICE_OF_BACKEND[backend] == "gpu":  # A GPU's kernels take only half precision.
+            continue
         tensors = random_tensors([(1, mask.num_keys, _HEADS, _HEAD_DIM)] * 4, dtype, device)
         actual = forward_and_backward(attend, tensors)
         expected = _dense_attention(mask.to_dense(), [to_host(tensor).astype(np.float64) for tensor in tensors])
