@@ -103,6 +103,11 @@ def stock_settings():
 
 def main(arguments):
     import yaml
+
+    if arguments[0] == "--stock":
+        import paddle
+
+        vars(paddle.nn.functional).setdefault("swiglu", paddle.incubate.nn.functional.swiglu)  # For Paddle 3.2.
     from paddleformers.cli.train.tuner import run_tuner
 
     is_stock = arguments[0] == "--stock"
