@@ -51,7 +51,8 @@ environment() {
         else
             [[ -x "$folder/bin/pip" ]] || "${PYTHON:-python3}" -m venv --clear "$folder"
         fi
-        (cd "$root" && "$python" -m pip install --quiet --no-compile "$@")
+        # pip builds the project in its own folder, so two installs must take turns.
+        (cd "$root" && flock setup.py "$python" -m pip install --quiet --no-compile "$@")
         echo "$wanted" >"$folder/installed"
     fi
 }
