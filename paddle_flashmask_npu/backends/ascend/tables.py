@@ -93,7 +93,7 @@ def _plan_arrays(plan: CallPlan) -> NamedArrays:
 def _in_place_lse_orders(plan: CallPlan) -> NamedArrays:
     """Yield the two ways between the caller's flat LSE and the statistics of all tokens, for a plan that runs in place.
 
-    A row that no call holds is a sequence of its own here. So it has a place among the statistics, as all others do.
+    The rows between two sequences count as a sequence here, so that every row has a place among the statistics.
     """
     num_queries = len(plan.diagonal)
     edges = [np.arange(plan.planes + 1) * num_queries]
