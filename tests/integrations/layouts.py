@@ -77,9 +77,10 @@ def run_tensor(folder, **parallelism):
 
 
 def update_in_place():
-    """Make AdamW write into a parameter's own memory, as a real NPU's kernel does.
+    """Make AdamW and ``scale_`` write into a tensor's own memory, as a real NPU's kernels do.
 
-    The double runs it on the CPU, which gives the parameter new memory. Stage 2 would go on sending the old.
+    The double runs them on the CPU, which gives the tensor new memory. Stage 2 keeps its weights and its gradients as
+    views of buffers. So it would go on sending the old weights, and never divide its gradients by the number of ranks.
     """
     update = paddle.optimizer.AdamW._append_optimize_op
 
@@ -90,12 +91,18 @@ def update_in_place():
         memory.copy_(parameter.detach(), True)
         memory._share_buffer_to(parameter)
 
+    def scale_and_copy_back(tensor, scale):
+        tensor.copy_(tensor.scale(scale), True)
+        return tensor
+
     paddle.optimizer.AdamW._append_optimize_op = update_and_copy_back
+    paddle.Tensor.scale_ = scale_and_copy_back
 
 
 def run_stage_2(folder, **parallelism):
     """Two ranks with a batch each, or one rank that accumulates both."""
-    args = arguments(folder, gradient_accumulation_steps=1 if parallelism else 2, **parallelism)
+    # Clipping would hide a gradient of the wrong size.
+    args = arguments(folder, gradient_accumulation_steps=1 if parallelism else 2, max_grad_norm=0, **parallelism)
     lengths = [len(sample["input_ids"]) for sample in SAMPLES]
     sampler = fm.PackedBatchSampler(lengths, 18, num_replicas=args.dataset_world_size, rank=args.dataset_rank)
     model = tiny_model()

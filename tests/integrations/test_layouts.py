@@ -8,7 +8,7 @@ import pytest
 from . import layouts
 from .scenarios import own_part
 from .test_parallel import ON_THE_DOUBLE, results_of
-from .trainers import IS_NLP, assert_close
+from .trainers import assert_close
 
 pytestmark = pytest.mark.slow
 
@@ -37,9 +37,6 @@ def test_tensor_parallel_ranks_follow_one_rank(ranks, tmp_path):
         assert_close(result, parts | {"losses": losses})
 
 
-@pytest.mark.xfail(
-    not IS_NLP, strict=True, raises=AssertionError, reason="PaddleFormers' second loss is 1.4e-4 off; cause unknown"
-)
 def test_sharding_stage_2_follows_one_rank(ranks, tmp_path):
     expected = layouts.run_stage_2(tmp_path)
     assert len(expected["losses"]) == 2
