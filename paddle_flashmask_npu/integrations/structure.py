@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from paddle import nn
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from .batches import INDICES
 from .decoders import has_window
@@ -101,9 +102,8 @@ def blocks_fault(model: nn.Layer, blocks: list[nn.Layer], config: Any) -> str | 
 
 
 def _predicts_further_tokens(layer: nn.Layer) -> bool:
-    """Return whether the layer is, or may be on another pipeline stage, a multi-token prediction layer."""
-    kind = type(layer).__name__
-    return "MTP" in kind or kind.endswith("Pipe") or hasattr(layer, "mtp_block")
+    """Return whether the layer predicts further tokens, or is a pipeline, whose other stages may."""
+    return "MTP" in type(layer).__name__ or isinstance(layer, PipelineLayer) or hasattr(layer, "mtp_block")
 
 
 def tensor_parallel_share(config: Any) -> tuple[int, int]:

@@ -230,6 +230,23 @@ def test_multi_token_prediction_takes_no_packed_batch():
         model(**packed(SAMPLES))
 
 
+def test_a_model_with_no_layers_for_multi_token_prediction_ignores_the_setting():
+    model = catalog.build(*MODEL, num_nextn_predict_layers=1)
+    hooks.enable(model)
+    assert_close(logits(model, packed(SAMPLES)), alone(stock_model()))
+
+
+@pytest.mark.skipif(not IS_NLP and not IS_OLD, reason="PaddleFormers 1.2.0 has no DeepSeek-V2")
+def test_deepseek_v2_returns_a_tuple_or_a_dictionary():
+    model = catalog.build("deepseek_v2", "DeepseekV2ForCausalLM")
+    hooks.enable(model)
+    as_dictionary = model(**packed(SAMPLES), return_dict=True)
+    loss, scores, *others = model(**packed(SAMPLES), return_dict=False)
+    assert_close({"loss": loss, "logits": scores}, {"loss": as_dictionary.loss, "logits": as_dictionary.logits})
+    assert as_dictionary.hidden_states is None
+    assert not any(isinstance(other, paddle.Tensor) for other in others)
+
+
 @only_paddleformers
 @pytest.mark.skipif(IS_OLD, reason="the stock loss of PaddleFormers 0.4.1 fails with any labels")
 @pytest.mark.parametrize("labels", [[-100] * 4, [5, -100, -100, -100], [5, 6, 7, 8]])

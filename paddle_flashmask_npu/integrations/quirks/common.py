@@ -101,7 +101,10 @@ def _mend_deepseek_v2_head(language_model: nn.Layer, model: nn.Layer) -> None:
 
 
 def _run_with_last_states(decoder: nn.Layer, call: HookedCall) -> Any:
-    """Run the model, which takes the field for all layers' states for the last layer's."""
+    """Run the model, which takes the field for all layers' states for the last layer's when it returns a dictionary."""
+    return_dict = call.arguments.get("return_dict")
+    if not (decoder.config.use_return_dict if return_dict is None else return_dict):
+        return call.run()
     all_states = []
 
     def put_last_states_there(layer: nn.Layer, inputs: Any, output: Any) -> None:
