@@ -77,11 +77,11 @@ def _isolated() -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        undo.callback(paddle.set_rng_state, paddle.get_rng_state("cpu"), "cpu")
         undo.callback(paddle.set_default_dtype, paddle.get_default_dtype())
         undo.callback(paddle.set_device, paddle.get_device())
         paddle.set_default_dtype("float32")
         paddle.set_device("cpu")
+        undo.callback(paddle.set_rng_state, paddle.get_rng_state())  # Paddle 3.2 fails if it is given a device's name.
         undo.enter_context(paddle.utils.unique_name.guard())  # A checkpoint knows the optimizer's state by name.
         undo.enter_context(paddle.amp.auto_cast(enable=False))
         undo.enter_context(paddle.no_grad())

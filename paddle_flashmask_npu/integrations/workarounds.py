@@ -28,7 +28,6 @@ def install() -> None:
     """Put each workaround in place as the module with its fault is imported."""
     _allow_synchronize_on_cpu()
     _export_swiglu()
-    _restore_generator_by_name()
     if "npu" in (paddle.device.get_all_custom_device_type() or []):
         _draw_bfloat16_weights_in_float32()
         _flatten_bfloat16_by_reshape()
@@ -72,23 +71,6 @@ def _export_swiglu() -> None:
     """Give ``swiglu`` the name under which PaddleFormers imports it, which Paddle has only from 3.3."""
     if not hasattr(paddle.nn.functional, "swiglu"):
         paddle.nn.functional.swiglu = paddle.incubate.nn.functional.swiglu
-
-
-def _restore_generator_by_name() -> None:
-    """Let ``set_rng_state`` take a device's name, on which Paddle 3.2 fails."""
-
-    def set_state(original: Callable[..., None], state_list: Any, device: str | None = None) -> None:
-        if device is None:
-            return original(state_list)
-        earlier_device = paddle.get_device()
-        paddle.set_device(device)
-        try:
-            original(state_list)
-        finally:
-            paddle.set_device(earlier_device)
-
-    if paddle.__version__.startswith(("3.0.", "3.1.", "3.2.")):
-        _around(paddle, "set_rng_state", set_state)
 
 
 def _draw_bfloat16_weights_in_float32() -> None:
