@@ -6,7 +6,9 @@ from paddle_flashmask_npu.integrations import library_hooks
 
 if any(found.version.startswith("0.") for found in distributions(name="paddleformers")):
     # These name models and Trainer settings of 1.2.0. PaddleFormers 0.4.1 is here for its Qwen, GLM and DeepSeek.
-    _NEWER = "data docstrings jobs layouts models parallel real_model refusals reports training vision paddlefleet"
+    _NEWER = (
+        "data docstrings jobs layouts models paddlefleet parallel real_model recipes refusals reports training vision"
+    )
     collect_ignore = [f"test_{name}.py" for name in _NEWER.split()]
 
 

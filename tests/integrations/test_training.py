@@ -12,7 +12,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.integrations import callback
 
-from ..pages import ROOT, python_blocks
+from ..pages import ROOT
 from .trainers import (
     IS_NLP,
     NAME,
@@ -83,20 +83,6 @@ def test_a_resumed_run_sees_the_same_batches(tmp_path):
     assert_close(resumed.losses, whole.losses[4:])
     sparsities = [[log["mask_sparsity"] for log in each.logs if "loss" in log] for each in (resumed, whole)]
     assert sparsities[0] == sparsities[1][4:]
-
-
-def test_the_examples_in_the_docs(tmp_path):
-    def setting():
-        return {"model": tiny_model(), "args": training_arguments(tmp_path), "dataset": Samples(SAMPLES)}
-
-    _, three_lines, sampler = (code.replace("paddlenlp", NAME) for _, code in python_blocks("docs/trainers.md"))
-    names = setting()
-    exec(three_lines, names)
-    assert names["trainer"].state.global_step == 8
-    exec(sampler, names)
-    names |= setting()
-    exec(three_lines.replace("= Trainer(", "= PackedTrainer("), names)
-    assert names["trainer"].state.global_step == 1
 
 
 @pytest.fixture
