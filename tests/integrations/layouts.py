@@ -77,10 +77,10 @@ def run_tensor(folder, **parallelism):
 
 
 def update_in_place():
-    """Make AdamW and ``scale_`` write into a tensor's own memory, as a real NPU's kernels do.
+    """Make AdamW, ``scale_`` and ``zero_`` write into a tensor's own memory, as a real NPU's kernels do.
 
     The double runs them on the CPU, which gives the tensor new memory. Stage 2 keeps its weights and its gradients as
-    views of buffers. So it would go on sending the old weights, and never divide its gradients by the number of ranks.
+    views of buffers. So it would go on sending the old weights, and never average or clear its gradients.
     """
     update = paddle.optimizer.AdamW._append_optimize_op
 
@@ -91,12 +91,13 @@ def update_in_place():
         memory.copy_(parameter.detach(), True)
         memory._share_buffer_to(parameter)
 
-    def scale_and_copy_back(tensor, scale):
-        tensor.copy_(tensor.scale(scale), True)
+    def overwrite(tensor, values):
+        tensor.copy_(values, True)
         return tensor
 
     paddle.optimizer.AdamW._append_optimize_op = update_and_copy_back
-    paddle.Tensor.scale_ = scale_and_copy_back
+    paddle.Tensor.scale_ = lambda tensor, scale: overwrite(tensor, tensor.scale(scale))
+    paddle.Tensor.zero_ = lambda tensor: overwrite(tensor, paddle.zeros_like(tensor))
 
 
 def run_stage_2(folder, **parallelism):

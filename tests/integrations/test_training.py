@@ -52,16 +52,19 @@ def test_packed_training_follows_padded_training(name, tmp_path):
     assert_close(actual_eval, expected_eval)
 
 
-def test_the_callback_logs_what_packing_gains(tmp_path):
+def test_the_callback_logs_what_packing_gains(tmp_path, monkeypatch):
+    model = enabled_model()
+    passes = []  # On the callback's clock, each forward pass takes a second.
+    model.register_forward_pre_hook(lambda layer, inputs: passes.append(layer))
+    monkeypatch.setattr(callback, "time", SimpleNamespace(perf_counter=lambda: len(passes)))
     args = training_arguments(tmp_path, per_device_train_batch_size=2, logging_steps=2)
     collator = fm.FlashMaskCollator(pad_to_multiple_of=4)
     samples = documents([3, 8, 10, 2, 4, 4, 4, 4])
-    first, second, _ = train(enabled_model(), args, samples, collator=collator, callback=hooks.FlashMaskCallback()).logs
+    first, second, _ = train(model, args, samples, collator=collator, callback=hooks.FlashMaskCallback()).logs
     assert first["padding_avoided"] == round(1 - (12 + 12) / (16 + 20), 4)
     assert first["mask_sparsity"] == round(1 - (6 + 36 + 55 + 3) / (2 * 12**2), 4)
     assert (second["padding_avoided"], second["mask_sparsity"]) == (0, round(1 - 20 / 64, 4))
-    # The Trainer times the same two steps, and a little more.
-    assert second["real_tokens_per_second"] >= 0.9 * 8 * second["interval_steps_per_second"]
+    assert (first["real_tokens_per_second"], second["real_tokens_per_second"]) == (23 / 2, 16 / 2)
 
 
 def test_a_resumed_run_sees_the_same_batches(tmp_path):
