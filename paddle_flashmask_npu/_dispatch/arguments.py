@@ -8,11 +8,10 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from .._core.arrays import ceil_div
 from .._core.checks import FLOAT32_MAX, MAX_HEAD_DIM, MAX_TOKENS, check_bool, check_float, host_array
 from .._core.paddle_compat import Place, autocast_dtype, same_place
 from .._core.tensors import FLOAT_DTYPES, cast, on_device, place_of, with_batch_axis
-from ..masks.tiles import BLOCK
+from ..masks.tiles import block_mask_array
 
 Layout = tuple[str, ...]
 """The names of the axes of the query, the key and the value."""
@@ -140,20 +139,9 @@ def checked_bias(bias: Any, sizes: Sizes, place: Place) -> Tensor:
 
 def checked_block_mask(block_mask: Any, sizes: Sizes) -> NDArray[np.bool_]:
     """Return Paddle's block mask as booleans on the host, ``[batch, heads, row blocks, column blocks]``."""
-    array = host_array("block_mask", block_mask)
-    row_blocks = ceil_div(sizes.queries, BLOCK)
-    column_blocks = ceil_div(sizes.keys, BLOCK)
-    if array.dtype.kind == "f":
-        raise TypeError(f"block_mask must be int32, with 1 for a block to keep, got {array.dtype}")
-    if array.ndim != 4 or array.shape[2:] != (row_blocks, column_blocks):
-        raise ValueError(
-            f"block_mask must be [batch, heads, {row_blocks}, {column_blocks}], with one entry for each {BLOCK} by "
-            f"{BLOCK} block of {sizes.queries} queries and {sizes.keys} keys, got {list(array.shape)}"
-        )
+    array = block_mask_array(block_mask, sizes.queries, sizes.keys)
     check_batch_and_heads("block_mask", array.shape, sizes)
-    if array.size and (array.min() < 0 or array.max() > 1):
-        raise ValueError(f"block_mask must hold only 0 and 1, got values from {array.min()} to {array.max()}")
-    return array.astype(np.bool_, order="C")
+    return array
 
 
 def check_batch_and_heads(name: str, shape: tuple[int, ...], sizes: Sizes) -> None:

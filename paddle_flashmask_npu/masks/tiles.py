@@ -11,9 +11,10 @@ from math import lcm
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from .._core.arrays import Ints, ceil_div, concat_ranges, sum_intervals
+from .._core.checks import host_array
 from .flashmask import FlashMask
 from .intervals import FEW_RUNS
 from .tile_bits import WHOLE_TILE, PatternedStretches, patterned_stretches
@@ -143,6 +144,23 @@ def tile_table(
         return table
     planes = common_planes(starts.shape, kept)
     return np.minimum(broadcast_planes(table, *planes), broadcast_planes(kept, *planes))
+
+
+def block_mask_array(block_mask: ArrayLike, queries: int, keys: int) -> NDArray[np.bool_]:
+    """Return a caller's block mask as booleans on the host, after checking its values and its numbers of blocks."""
+    array = host_array("block_mask", block_mask)
+    row_blocks = ceil_div(queries, BLOCK)
+    column_blocks = ceil_div(keys, BLOCK)
+    if array.dtype.kind == "f":
+        raise TypeError(f"block_mask must be int32, with 1 for a block to keep, got {array.dtype}")
+    if array.ndim != 4 or array.shape[2:] != (row_blocks, column_blocks):
+        raise ValueError(
+            f"block_mask must be [batch, heads, {row_blocks}, {column_blocks}], with one entry for each {BLOCK} by "
+            f"{BLOCK} block of {queries} queries and {keys} keys, got {list(array.shape)}"
+        )
+    if array.size and (array.min() < 0 or array.max() > 1):
+        raise ValueError(f"block_mask must hold only 0 and 1, got values from {array.min()} to {array.max()}")
+    return array.astype(np.bool_, order="C")
 
 
 def block_mask_tiles(block_mask: NDArray[np.bool_], rows: Ints, columns: Ints, block_m: int, block_n: int) -> TileTable:

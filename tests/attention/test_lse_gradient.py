@@ -53,16 +53,7 @@ def test_against_the_reference(terms, dtype, backend, device):
 
     out, lse = fm.flashmask_attention(**leaves, causal=True, backend=backend, **WITH_LSE, **options)
     grad_lse = normal(rng, lse.shape, grad=False)
-    wanted = list(leaves.values())
-    if device == "npu" and dtype != "float32":  # The double lacks the plugin's half-precision add.
-        from_out = paddle.grad([out], wanted, [grad_out])
-        from_lse = paddle.grad([lse], wanted, [grad_lse], allow_unused=True)
-        grads = [
-            a if b is None else a.astype("float32") + b.astype("float32")
-            for a, b in zip(from_out, from_lse, strict=True)
-        ]
-    else:
-        grads = paddle.grad([out, lse], wanted, [grad_out, grad_lse])
+    grads = paddle.grad([out, lse], list(leaves.values()), [grad_out, grad_lse])
     arrays = {name: to_numpy(tensor) for name, tensor in leaves.items()}
     expected = reference.attention(
         **arrays, visible=VISIBLE, grad_out=to_numpy(grad_out), grad_lse=to_numpy(grad_lse), **in_reference

@@ -7,6 +7,7 @@ from paddle import Tensor
 from .. import selfcheck as driver
 from ..contract import AttentionParams, Gradients
 from . import aclnn, movement, operator, passes, selfcheck
+from .planning.limits import size_refusal
 
 
 def unavailable() -> str | None:
@@ -20,14 +21,8 @@ def refusal(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) 
         return "Ascend's operator has no softcap"
     if params.bias_needs_grad:
         return "Ascend's operator gives no gradient for a bias"
-    heads = query.shape[2]
-    dim = max(key.shape[3], value.shape[3])
-    if dim > operator.MAX_DIM:
-        return f"Ascend's operator takes head dims up to {operator.MAX_DIM}"
-    if heads > operator.MAX_HEADS:
-        return f"Ascend's operator takes up to {operator.MAX_HEADS} heads"
-    if heads * operator.padded_dim(dim) > operator.MAX_TOKEN_STRIDE:
-        return f"Ascend's operator takes up to {operator.MAX_TOKEN_STRIDE} elements a token, over all heads"
+    if reason := size_refusal(heads=query.shape[2], dim=max(key.shape[3], value.shape[3])):
+        return reason
     if params.dropout is not None and not aclnn.has(operator.DROPOUT):
         return aclnn.missing(operator.DROPOUT)
     if not operator.takes_a_bias(params.scale, query.dtype) and _needs_a_bias_tensor(query, params):

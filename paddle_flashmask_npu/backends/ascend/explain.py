@@ -1,8 +1,10 @@
 """The operator calls that the ascend backend makes for a mask."""
 
 from ...masks.positions import whole_positions
-from ..explain import ExplainRequest, Explanation, plural
+from ...masks.tiles import common_planes
+from ..explain import ExplainRequest, Explanation, explain_fallback, plural
 from .planning import CallPlan, OperatorCall, PlanOptions, SparseMode, plan_for
+from .planning.limits import size_refusal
 
 _FIXED_WORKSPACE = 20 * 2**20 + 48 * 2 * 512 * 512 * 4
 """What CANN 8.0's backward reserves whatever the call: 20 MiB, and two float32 tiles for each of 48 vector cores."""
@@ -10,24 +12,30 @@ _FIXED_WORKSPACE = 20 * 2**20 + 48 * 2 * 512 * 512 * 4
 
 def explain(request: ExplainRequest) -> Explanation:
     """Plan the calls, as a real pass would, and describe them with one line for each sparse mode."""
+    if reason := size_refusal(request.heads, request.head_dim):
+        return explain_fallback(request, "portable", reason)
     mask = request.mask
+    batch, _ = common_planes(mask.shape, request.block_mask)
     options = PlanOptions(
-        batch=mask.shape[0],
+        batch=batch,
         heads=request.heads,
         alibi=request.alibi and not request.bias,
         bias=request.bias,
         dropout=request.dropout,
     )
-    plan = plan_for(mask, whole_positions(mask), options)
+    plan = plan_for(mask, whole_positions(mask), options, request.block_mask)
     calls_by_modes: dict[tuple[SparseMode, SparseMode], list[OperatorCall]] = {}
     for call in plan.calls:
         calls_by_modes.setdefault((call.mode, call.forward_mode), []).append(call)
+    route = [_route_line(calls, request) for calls in calls_by_modes.values()]
+    if request.bias and request.dropout:
+        route.append('a bias with dropout comes here only with backend="ascend", and otherwise takes portable')
     return Explanation(
         backend=request.backend,
-        route=tuple(_route_line(calls, request) for calls in calls_by_modes.values()),
+        route=tuple(route),
         calls=len(plan.calls),
         computed_pairs=plan.computed_pairs,
-        visible_pairs=mask.visible_pairs,
+        visible_pairs=request.count_visible_pairs(),
         mask_bytes=plan.mask_bytes,
         workspace_bytes=max((_workspace_bytes(call, plan, request) for call in plan.calls), default=0),
     )
@@ -44,6 +52,8 @@ def _route_line(calls: list[OperatorCall], request: ExplainRequest) -> str:
         notes.append("with a bias")
     if is_dense and request.alibi:
         notes.append("ALiBi as a bias")
+    if request.block_mask is not None:
+        notes.append("with a block mask")
     heading = plural(len(calls), f"{mode.label} call")
     sequences = plural(sum(call.sequences for call in calls), "strip" if is_dense else "sequence")
     pairs = plural(sum(call.computed_pairs for call in calls), "pair")

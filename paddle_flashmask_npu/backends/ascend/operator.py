@@ -29,10 +29,6 @@ PACKED_BY_TOKEN = OperatorNames(forward="FlashAttentionVarLenScoreV4", backward=
 """The form of newer releases, whose statistics can be in the order of the tokens. It has no ALiBi."""
 DROPOUT = "DropoutGenMask"
 
-MAX_HEADS = 256
-MAX_DIM = 512
-MAX_TOKEN_STRIDE = 65535
-"""The most elements from one token to the next. Beyond it CANN transposes batched inputs, but not packed ones."""
 UNEQUAL_DIMS = (192, 128)
 """The dims of key and value that a CANN with `PACKED_BY_TOKEN` takes as they are. It would pad others itself."""
 LANES = 8
@@ -143,12 +139,6 @@ def _one(device: int) -> Tensor:
 def takes_a_bias(scale: float, dtype: DType) -> bool:
     """Return whether a bias can be given. The operator scales it too, so it is divided by the scale, and must fit."""
     return abs(scale) * LARGEST_BIAS[dtype] >= _NEGLIGIBLE_BIAS
-
-
-def padded_dim(dim: int) -> int:
-    """Return the most that CANN pads a head dim to. Backward pads further than forward."""
-    multiple = 16 if dim < 128 else 128
-    return ceil_div(dim, multiple) * multiple
 
 
 def forward(inputs: Inputs, arguments: OperatorArguments, out: View, statistics: Statistics) -> None:

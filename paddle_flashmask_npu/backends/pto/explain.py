@@ -1,7 +1,8 @@
 """The tiles that the pto backend visits for a mask."""
 
 from ...masks.positions import whole_positions
-from ..explain import ExplainRequest, Explanation, plural
+from ...masks.tiles import common_planes
+from ..explain import ExplainRequest, Explanation, explain_fallback, plural
 from .schedule import Workload, make_schedule
 from .steps import TILE, UNMASKED, list_steps
 
@@ -11,14 +12,17 @@ _GROUPS = 24
 
 def explain(request: ExplainRequest) -> Explanation:
     """Build the forward pass's schedule, and describe it. A short tile costs as much as a whole one."""
+    if request.dropout or request.bias:
+        return explain_fallback(request, "ascend", "it takes neither dropout nor a bias")
     mask = request.mask
-    steps = list_steps(mask, None, whole_positions(mask), by_keys=False)
-    workload = Workload(batch=mask.shape[0], heads=request.heads, kv_heads=request.heads, groups=_GROUPS)
+    batch, _ = common_planes(mask.shape, request.block_mask)
+    steps = list_steps(mask, request.block_mask, whole_positions(mask), by_keys=False)
+    workload = Workload(batch=batch, heads=request.heads, kv_heads=request.heads, groups=_GROUPS)
     schedule = make_schedule(steps, workload, by_keys=False)
     tiles = int(steps.tiles.sum())
     masked_tiles = int(steps.tiles[steps.bits_start != UNMASKED].sum())
     step_count = plural(len(steps.tiles), "step")
-    imbalance = schedule.loads.max() / schedule.loads.mean()
+    imbalance = schedule.loads.max() / schedule.loads.mean() if tiles else 1.0
     return Explanation(
         backend=request.backend,
         route=(
@@ -27,6 +31,6 @@ def explain(request: ExplainRequest) -> Explanation:
         ),
         calls=1,
         computed_pairs=tiles * TILE * TILE,
-        visible_pairs=mask.visible_pairs,
+        visible_pairs=request.count_visible_pairs(),
         mask_bytes=schedule.table.nbytes,
     )

@@ -154,7 +154,9 @@ def test_explain_bounds_the_memory_that_a_dense_call_takes(route):
     inputs = random_inputs(rng, tokens, heads=1, dim=2, dtype="bfloat16")
     for _ in range(2):
         seen, _ = watched(lambda *inputs: fm.flashmask_attention(*inputs, mask, **options), inputs)
-    costs = fm.explain(mask, bias="bias" in route, alibi="ALiBi" in route, head_dim=2)
+    costs = fm.explain(
+        mask, bias="bias" in route, alibi="ALiBi" in route, head_dim=2, block_mask=options.get("block_mask")
+    )
     for_tokens = 200 * tokens
     assert costs.mask_bytes / 2 < seen.peak_bytes <= costs.mask_bytes + for_tokens
     assert max(call.workspace_bytes for call in seen.calls) <= costs.workspace_bytes

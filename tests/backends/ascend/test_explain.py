@@ -51,6 +51,42 @@ def test_live_tiles_are_counted_exactly(seed):
     assert (costs.calls, costs.computed_pairs) == (len(live), sum(live))
 
 
+@pytest.mark.parametrize("backend", ["ascend", "pto", "cpu", "paddle", "triton", "portable"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_block_mask_hides_pairs_and_saves_work(backend, seed):
+    rng = np.random.default_rng(seed)
+    mask = [
+        fm.masks.causal(530, num_queries=600),
+        fm.masks.full(530, num_queries=600),
+        random_indices_mask(rng, 2, 2, 600, 530),
+        fm.FlashMask.from_dense(rng.random((600, 530)) < 0.3),
+    ][seed]
+    blocks = rng.random((2, 2, 5, 5)) < 0.6
+    blocks[:, :, 2:4] = False
+    kept = blocks.repeat(128, axis=2).repeat(128, axis=3)[:, :, :600, :530]
+    costs = fm.explain(mask, backend, block_mask=blocks.astype(np.int32))
+    all_kept = fm.explain(mask, backend, block_mask=np.ones_like(blocks))
+    assert costs.visible_pairs == (mask.to_dense() & kept).sum()
+    assert costs.visible_pairs <= costs.computed_pairs < all_kept.computed_pairs
+    none_kept = fm.explain(mask, backend, block_mask=np.zeros_like(blocks))
+    assert (none_kept.visible_pairs, none_kept.computed_pairs) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("backend", "options", "instead"),
+    [
+        ("ascend", {"head_dim": 513}, "portable"),
+        ("ascend", {"heads": 257}, "portable"),
+        ("pto", {"dropout": True}, "ascend"),
+        ("triton", {"head_dim": 257}, "portable"),
+        ("paddle", {"bias": True}, "portable"),
+    ],
+)
+def test_a_refused_call_shows_the_backend_that_serves(backend, options, instead):
+    costs = fm.explain(fm.masks.causal(9), backend, **options)
+    assert costs.backend == instead and costs.route[0].startswith(f"in place of the {backend} backend")
+
+
 def test_a_million_tokens_take_no_list_of_tiles():
     assert fm.explain(fm.masks.causal(2**20), "cpu").computed_pairs < 1.001 * 2**39
 
@@ -70,6 +106,9 @@ def test_a_mask_that_shows_nothing_computes_nothing(mask, backend):
         ({"heads": 0}, ValueError, "heads must be at least 1"),
         ({"mask": fm.FlashMask([[[1], [1]]], causal=True), "heads": 3}, ValueError, "a multiple of the mask's 2"),
         ({"heads": 4, "kv_heads": 3}, ValueError, "a multiple of kv_heads, got 4 and 3"),
+        ({"block_mask": [[1]]}, ValueError, r"block_mask must be \[batch, heads, 1, 1\]"),
+        ({"block_mask": np.ones((1, 2, 1, 1), bool), "heads": 3}, ValueError, "a multiple of the mask's 2"),
+        ({"block_mask": np.ones((1, 0, 1, 1), bool)}, ValueError, "at least one head"),
         ({"dropout": 0.1}, TypeError, "dropout must be True or False"),
     ],
 )

@@ -7,7 +7,7 @@ from paddle.distributed.fleet.utils import recompute
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.backends import ascend, selfcheck
-from paddle_flashmask_npu.backends.ascend import passes
+from paddle_flashmask_npu.backends.ascend import operator, passes, size_checks
 from paddle_flashmask_npu.backends.ascend.delta import output_with_same_delta
 from paddle_flashmask_npu.backends.ascend.planning import patterns, plans
 from paddle_flashmask_npu.backends.contract import AttentionParams
@@ -61,6 +61,23 @@ def test_sequences_longer_than_the_compressed_mask(family):
 def test_every_kind_of_call_passes_its_check():
     results = dict(selfcheck.run_all("ascend", paddle.empty([1]).place))
     assert len(results) >= 42 and {name: problem for name, problem in results.items() if problem} == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["another pattern in backward", "one pattern for all rows"])
+def test_the_widest_call_with_dropout_shows_a_fault(fault, monkeypatch):
+    seeds = iter(range(2))
+    draw = operator.dropout_mask
+
+    def faulty(num_scores, probability, seed, offset, place):
+        if fault == "another pattern in backward":
+            return draw(num_scores, probability, next(seeds), offset, place)
+        shape = draw(num_scores, probability, seed, offset, place).shape
+        return paddle.to_tensor(np.full(shape, 0b01110111, np.uint8), place=place)
+
+    monkeypatch.setattr(operator, "dropout_mask", faulty)
+    problem = size_checks.wide_dropout_mismatch(paddle.empty([1]).place)
+    assert ("the output is off" if fault == "another pattern in backward" else "independently") in problem
 
 
 def expectation(inputs, grad_out, params, factors=1.0):

@@ -2,6 +2,13 @@
 
 from typing import NamedTuple
 
+from ...._core.arrays import ceil_div
+
+MAX_HEADS = 256
+MAX_DIM = 512
+MAX_TOKEN_STRIDE = 65535
+"""The most elements from one token to the next. Beyond it CANN transposes batched inputs, but not packed ones."""
+
 
 class Limits(NamedTuple):
     """Upper bounds for one call. An area is rows times columns, summed over the call's sequences."""
@@ -38,3 +45,20 @@ MASK_COST = 1.25
 """The estimated cost of a pair whose dense mask must be built, where a pair in a variable-length call costs 1."""
 BIAS_COST = 8
 """The estimated cost of a pair whose bias must be built as well."""
+
+
+def size_refusal(heads: int, dim: int) -> str | None:
+    """Return why no call can have so many query heads of this dim, or None if one can."""
+    if dim > MAX_DIM:
+        return f"Ascend's operator takes head dims up to {MAX_DIM}"
+    if heads > MAX_HEADS:
+        return f"Ascend's operator takes up to {MAX_HEADS} heads"
+    if heads * _padded_dim(dim) > MAX_TOKEN_STRIDE:
+        return f"Ascend's operator takes up to {MAX_TOKEN_STRIDE} elements a token, over all heads"
+    return None
+
+
+def _padded_dim(dim: int) -> int:
+    """Return the most that CANN pads a head dim to. Backward pads further than forward."""
+    multiple = 16 if dim < 128 else 128
+    return ceil_div(dim, multiple) * multiple

@@ -115,6 +115,19 @@ std::vector<int64_t> broadcast_places(std::vector<int64_t> part, const std::vect
   return places;
 }
 
+// The CPU has none for float16. Paddle sums with it the gradients that reach one tensor by two ways.
+template <typename T>
+void add(const phi::Context& context, const phi::DenseTensor& x, const phi::DenseTensor& y, phi::DenseTensor* out) {
+  T* to = context.template Alloc<T>(out);
+  if (out->numel() == 0) return;
+  const T *left = x.data<T>(), *right = y.data<T>();
+  auto in_left = broadcast_places(x.dims(), out->dims());
+  auto in_right = broadcast_places(y.dims(), out->dims());
+  run_on_stream(context, "add", {to, left, right}, [=] {
+    for (size_t i = 0; i < in_left.size(); ++i) to[i] = T(float(left[in_left[i]]) + float(right[in_right[i]]));
+  });
+}
+
 template <typename T>
 void factor_grad(const phi::Context& context, const phi::DenseTensor& other, const phi::DenseTensor& upstream,
                  phi::DenseTensor* grad) {
@@ -162,6 +175,7 @@ void embedding_grad(const phi::Context& context, const phi::DenseTensor& ids, co
 
 }  // namespace
 
+PD_BUILD_PHI_KERNEL(add, npu, ALL_LAYOUT, add, phi::dtype::float16) {}
 PD_BUILD_PHI_KERNEL(embedding_grad, npu, ALL_LAYOUT, embedding_grad, float, phi::dtype::bfloat16) {}
 PD_BUILD_PHI_KERNEL(gather, npu, ALL_LAYOUT, gather, phi::dtype::float16) {}
 PD_BUILD_PHI_KERNEL(unsqueeze, npu, ALL_LAYOUT, unsqueeze, phi::dtype::float16) {}
