@@ -48,8 +48,8 @@ class Workload:
 
 
 def ours(work: Workload, **options: object) -> Run:
-    """Our kernel, with these further arguments of `flashmask_attention`."""
-    return _paddle_run(work, lambda *inputs: fm.flashmask_attention(*inputs, work.mask, backend="cpu", **options))
+    """Our call as users make it, with these further arguments of `flashmask_attention`."""
+    return _paddle_run(work, lambda *inputs: fm.flashmask_attention(*inputs, work.mask, **options))
 
 
 def our_passes(work: Workload) -> Run:
