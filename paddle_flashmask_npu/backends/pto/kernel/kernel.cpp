@@ -16,8 +16,9 @@
 #include "vector_core.h"
 #endif
 
-extern "C" __global__ AICORE void flashmask_kernel([[maybe_unused]] flashmask::LaunchArgs args,
-                                                   [[maybe_unused]] uint64_t signal_address) {
+// Launch this only with <<<>>>. bisheng is reported to give a struct 8 bytes in the block of arguments, whatever its
+// size, so a block that we packed for the runtime ourselves would not match.
+extern "C" __global__ AICORE void flashmask_kernel(flashmask::LaunchArgs args, uint64_t signal_address) {
 #if defined(__DAV_C220_CUBE__)
   set_ffts_base_addr(signal_address);
   set_atomic_none();
@@ -30,6 +31,9 @@ extern "C" __global__ AICORE void flashmask_kernel([[maybe_unused]] flashmask::L
   set_vector_mask(-1, -1);
   flashmask::run_vector_core(args, static_cast<int32_t>(get_block_idx()), static_cast<int32_t>(get_subblockid()));
   pipe_barrier(PIPE_ALL);
+#else
+  (void)args;
+  (void)signal_address;
 #endif
 }
 
