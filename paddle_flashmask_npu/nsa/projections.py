@@ -10,18 +10,35 @@ import paddle
 from einops import rearrange
 from paddle import Tensor, nn
 
-from .._core.arrays import Ints
+from .._core.arrays import Ints, ceil_div
 from .._core.paddle_compat import DType
 from .._core.rows import gather_rows
+from .._core.slices import pad
 from .._core.tensors import device_type, on_device
+
+_PIECE_ROWS = 512
 
 
 class Projection(nn.Linear):
     """This linear layer multiplies in its input's dtype, whatever its weight's, and returns float32."""
 
     def forward(self, states: Tensor) -> Tensor:
-        product = paddle.matmul(states, self.weight.astype(states.dtype)).astype("float32")
+        multiply = _multiply_in_pieces if device_type(states) == "cpu" else paddle.matmul
+        product = multiply(states, self.weight.astype(states.dtype)).astype("float32")
         return product if self.bias is None else product + self.bias.astype("float32")
+
+
+def _multiply_in_pieces(states: Tensor, weight: Tensor) -> Tensor:
+    """Return ``states @ weight``, rounding each row in the same way however many rows follow it.
+
+    BLAS sums the rows at the edge of a thread's share in another order. That last bit can change which blocks a query
+    chooses, so every product here has the same shape.
+    """
+    rows = states.reshape([-1, weight.shape[0]])
+    count = ceil_div(rows.shape[0], _PIECE_ROWS)
+    pieces = paddle.split(pad(rows, 0, count * _PIECE_ROWS), count)
+    product = paddle.concat([paddle.matmul(piece, weight) for piece in pieces])
+    return product[: rows.shape[0]].reshape([*states.shape[:-1], weight.shape[1]])
 
 
 def project(linear: nn.Layer, states: Tensor, dtype: DType) -> Tensor:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_flashmask_npu as fm
+from paddle_flashmask_npu._core.paddle_compat import set_num_threads
 from paddle_flashmask_npu.nsa import choice
 
 from ..harness import DTYPES, normal, to_numpy
@@ -157,7 +158,15 @@ def test_the_length_of_what_follows_changes_nothing(backend, std, num_heads, mon
     check_prefixes(layer, states(160) * std, [26, 67, 121])
 
 
+@pytest.fixture(params=[1, 2])
+def blas_threads(request):
+    set_num_threads(request.param)
+    yield
+    set_num_threads(1)
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("blas_threads")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_length_of_what_follows_changes_nothing_at_the_papers_sizes(device, dtype, monkeypatch):
     monkeypatch.setattr(choice, "MAX_STEP_WEIGHTS", 2**21)
