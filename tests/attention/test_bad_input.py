@@ -73,7 +73,7 @@ BAD_CALLS = [
     (lambda: {"block_mask": ints(2, 3, 1, 1)}, ValueError, "block_mask must have 1 head"),
     (lambda: {"block_mask": ints(2, 1, 1, 1, value=2)}, ValueError, "only 0 and 1"),
     (lambda: {"block_mask": zeros(2, 1, 1, 1)}, TypeError, "block_mask must be int32"),
-    (lambda: {"backend": "fast"}, ValueError, "one of 'cpu', 'ascend', 'paddle', 'triton', 'portable'"),
+    (lambda: {"backend": "fast"}, ValueError, "one of 'cpu', 'ascend', 'pto', 'paddle', 'triton', 'portable'"),
 ]
 
 

@@ -15,7 +15,7 @@ def explain(request: ExplainRequest) -> Explanation:
     if reason := size_refusal(request.heads, request.head_dim):
         return explain_fallback(request, "portable", reason)
     mask = request.mask
-    batch, _ = common_planes(mask.shape, request.block_mask)
+    batch, mask_heads = common_planes(mask.shape, request.block_mask)
     options = PlanOptions(
         batch=batch,
         heads=request.heads,
@@ -34,7 +34,8 @@ def explain(request: ExplainRequest) -> Explanation:
         backend=request.backend,
         route=tuple(route),
         calls=len(plan.calls),
-        computed_pairs=plan.computed_pairs,
+        # A block mask that keeps everything is left out of the plan, but its heads still count.
+        computed_pairs=plan.computed_pairs * mask_heads // plan.head_groups,
         visible_pairs=request.count_visible_pairs(),
         mask_bytes=plan.mask_bytes,
         workspace_bytes=max((_workspace_bytes(call, plan, request) for call in plan.calls), default=0),
