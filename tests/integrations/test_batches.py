@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from importlib import import_module
+from importlib.util import spec_from_file_location
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 
 import paddle_flashmask_npu as fm
 from paddle_flashmask_npu.integrations import batches
+from paddle_flashmask_npu.integrations.imports import when_imported
 
 from .. import reference
 
@@ -129,3 +132,19 @@ def test_additive_masks_of_any_contents(hidden):
     expected = reference.window(20, 20, None, 0) & visible[:, :1, :1]
     for padding in (additive[:, 0, 0], additive[:, :1, :1]):
         np.testing.assert_array_equal(batches.batch_mask(None, padding, 2, 20, 20).to_dense(), expected)
+
+
+def test_a_package_that_an_editable_install_finds_is_noticed(tmp_path, monkeypatch):
+    source = tmp_path / "edited_trainer.py"
+    source.write_text("loaded = True")
+
+    class EditableFinder:
+        def find_spec(self, name, path, target=None):
+            return spec_from_file_location(name, source) if name == "edited_trainer" else None
+
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, EditableFinder()])
+    noticed = []
+    when_imported("edited_trainer", lambda module: noticed.append(module.loaded))
+    import_module("edited_trainer")
+    del sys.modules["edited_trainer"]
+    assert noticed == [True]
