@@ -1,8 +1,10 @@
 """The checks on a model that keeps its own attention: it refuses the packed batches that it can't keep apart."""
 
+import inspect
 import warnings
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import partial, update_wrapper, wraps
+from types import MethodType
 from typing import Any
 
 import paddle
@@ -26,7 +28,22 @@ def refuse_packed_batches(model: nn.Layer, fault: str, *, wrap: bool = False) ->
     """
     replace(model, _FAULT, fault)
     if wrap:
-        replace(model, "forward", update_wrapper(partial(run_checked, model, model.forward), model.forward))
+        replace(model, "forward", _checked_forward(model))
+
+
+def _checked_forward(model: nn.Layer) -> Callable[..., Any]:
+    """Return the model's ``forward`` behind `run_checked`. A method stays a method, so that it can be exported."""
+    forward = model.forward
+    if not isinstance(forward, MethodType):
+        return update_wrapper(partial(run_checked, model, forward), forward)
+    function = forward.__func__
+
+    @wraps(function)
+    def checked(owner: nn.Layer, *args: Any, **kwargs: Any) -> Any:
+        return run_checked(owner, partial(function, owner), *args, **kwargs)
+
+    vars(checked)["__signature__"] = inspect.signature(function)  # to_static doesn't find it by itself.
+    return MethodType(checked, forward.__self__)  # In a LoRA model that is the inner model, which is refused too.
 
 
 def require_masked_layers(model: nn.Layer) -> None:
