@@ -5,10 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import paddle
 from paddle import Tensor, nn
+from paddle.distributed.fleet.utils import recompute
 
+from ..decoders import cached_tokens, token_shape
 from ..library import Quirk
-from ..patches import HookedCall, replace, replaced, wrap_forward
+from ..patches import HookedCall, replace, replaced, wrap_everywhere, wrap_forward
 from . import common
 
 
@@ -117,8 +120,50 @@ def _attend_with_cache_fourth(attend: Callable[..., Any], *args: Any, **kwargs: 
     return (*outputs, outputs[-1]) if len(outputs) == 3 else outputs
 
 
+def _count_deepseek_positions(decoder: nn.Layer, model: nn.Layer) -> None:
+    """Give DeepSeek positions where a batch has none. Its own have ``config.seq_length`` columns, and start at 0."""
+    if not decoder.config.apply_rope_fusion:
+        wrap_forward(decoder, _run_with_positions)
+
+
+def _run_with_positions(call: HookedCall) -> Any:
+    if call.arguments.get("position_ids") is None:
+        batch, length = token_shape(call.arguments)
+        cached = cached_tokens(call.arguments.get("past_key_values"))
+        call.arguments["position_ids"] = paddle.arange(cached, cached + length).tile([batch, 1])
+    return call.run()
+
+
+def _let_deepseek_recompute(decoder: nn.Layer, model: nn.Layer) -> None:
+    """Let DeepSeek recompute whole layers. Its own method for that takes one argument fewer than it is given."""
+    replace(decoder, "recompute_training_full", partial(_recompute_layer, decoder))
+
+
+def _recompute_layer(decoder: nn.Layer, layer: nn.Layer, *inputs: Any) -> Any:
+    return recompute(layer, *inputs, use_reentrant=decoder.config.recompute_use_reentrant)
+
+
+def _return_one_deepseek_loss(language_model: nn.Layer, model: nn.Layer) -> None:
+    """Make DeepSeek return its mean loss alone. It returns the mean and the sum, on which the Trainer fails."""
+    wrap_everywhere(model, language_model, _run_with_one_loss)
+
+
+def _run_with_one_loss(call: HookedCall) -> Any:
+    output = call.run()
+    if call.arguments.get("labels") is None or not isinstance(output[0], tuple):
+        return output
+    mean_loss = output[0][0]
+    if isinstance(output, tuple):
+        return (mean_loss, *output[1:])
+    return type(output)(**{**output, "loss": mean_loss})
+
+
 QUIRKS = (
     *common.QUIRKS,
+    Quirk(package="deepseek_v2", class_name="DeepseekV2ForCausalLM", repair=_return_one_deepseek_loss),
+    Quirk(package="deepseek_v3", class_name="DeepseekV3ForCausalLM", repair=_return_one_deepseek_loss),
+    Quirk(package="deepseek_v2", class_name="DeepseekV2Model", repair=_count_deepseek_positions),
+    Quirk(package="deepseek_v2", class_name="DeepseekV2Model", repair=_let_deepseek_recompute),
     Quirk(package="deepseek_v2", class_name="DeepseekV2DecoderLayer", repair=_return_deepseek_cache),
     Quirk(package="deepseek_v2", class_name="DeepseekV2Attention", repair=_free_deepseek_length),
     Quirk(package="deepseek_v2", class_name="DeepseekV2Attention", repair=_scale_deepseek_once),

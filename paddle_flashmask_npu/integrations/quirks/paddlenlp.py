@@ -35,8 +35,18 @@ def _expert_slots(gate: nn.Layer, chosen_experts: Tensor, capacity: int) -> Tens
     return (slots.unsqueeze(-1) == paddle.arange(1, capacity + 1)).astype("int32")
 
 
+def _keep_padding_in_generation(language_model: nn.Layer, model: nn.Layer) -> None:
+    """Make DeepSeek-V3's ``generate`` pass on the ``attention_mask``. It passes only the ids, so padding is seen."""
+    replace(language_model, "prepare_inputs_for_generation", _ids_and_mask)
+
+
+def _ids_and_mask(input_ids: Tensor, attention_mask: Tensor | None = None, **unused: Any) -> dict[str, Any]:
+    return {"input_ids": input_ids, "attention_mask": attention_mask}
+
+
 QUIRKS = (
     *common.QUIRKS,
+    Quirk(package="deepseek_v3", class_name="DeepseekV3ForCausalLM", repair=_keep_padding_in_generation),
     Quirk(package="deepseek_v2", class_name="MoEGate", repair=_mend_expert_slots),
     Quirk(package="qwen2_moe", class_name="Qwen2MoeGate", repair=_mend_expert_slots),
     Quirk(package="qwen2", class_name="Qwen2Attention", check=common.check_positions_are_kept),
