@@ -77,6 +77,12 @@ class DecoderHook:
             )
         return output
 
+    def run_with_indexed_documents(self, call: HookedCall) -> Any:
+        """Run a layer that holds the decoder, after `index_documents` if that layer has an argument for indices."""
+        if call.takes(INDICES):
+            self.index_documents(call.arguments)
+        return call.run()
+
     def index_documents(self, arguments: dict[str, Any]) -> None:
         """Put indices in place of an ``attention_mask`` that numbers documents, and booleans for an additive one.
 

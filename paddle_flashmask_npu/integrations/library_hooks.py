@@ -31,6 +31,8 @@ from .routes import fleet, registry
 _installed: dict[Library, type[Callback]] = {}
 """The libraries whose every model is enabled at its first use, each with its ``FlashMaskCallback`` class."""
 
+# These wrappers take their model's ``forward`` for their own, so that the model itself is never called.
+_TUNING_WRAPPERS = {"lora.lora_model": "LoRAModel", "vera.vera_model": "VeRAModel", "lokr.lokr_model": "LoKrModel"}
 # With one of these, a DPO loss reads response_indexs otherwise than as columns of the row.
 _SPARSE_LABEL_SETTINGS = ("use_filtered_label_loss", "use_sparse_head_and_loss_fn")
 
@@ -52,9 +54,26 @@ def _mend_operator_calls(library: Library) -> None:
 
 @cache
 def hook_library(library: Library) -> None:
-    """Hook the library's ``Trainer`` and ``PretrainedModel`` classes, once."""
+    """Hook the library's ``Trainer`` and ``PretrainedModel`` classes, and its tuning wrappers, once."""
     when_imported(f"{library.name}.trainer.trainer", partial(_hook_trainer, library))
     when_imported(f"{library.name}.transformers.model_utils", partial(_hook_models, library))
+    for module, class_name in _TUNING_WRAPPERS.items():
+        when_imported(f"{library.name}.peft.{module}", partial(_enable_before, library, class_name, "__call__"))
+
+
+def _enable_before(library: Library, class_name: str, method_name: str, module: ModuleType) -> None:
+    """Make a call of one method of a layer's class count as that layer's first use, if the module has the class."""
+    layer_class = getattr(module, class_name, None)
+    method = getattr(layer_class, method_name, None)
+    if layer_class is None or method is None:
+        return
+
+    @wraps(method)
+    def hooked(layer: nn.Layer, *args: Any, **kwargs: Any) -> Any:
+        _enable_if_installed(library, layer)
+        return method(layer, *args, **kwargs)
+
+    setattr(layer_class, method_name, hooked)
 
 
 def _hook_trainer(library: Library, module: ModuleType) -> None:
@@ -151,6 +170,7 @@ def _hook_models(library: Library, module: ModuleType) -> None:
         return super(module.PipelinePretrainedModel, pipeline).forward(*args, **kwargs)
 
     module.PretrainedModel.__call__ = guarded
+    _enable_before(library, "PretrainedModel", "generate", module)  # It makes its mask before it calls the model.
     module.PipelinePretrainedModel.forward = wraps(PipelineLayer.forward)(run_stage)
 
 

@@ -1,5 +1,6 @@
 """Finds a language model's head and its labels, and keeps padding out of a MoE router's loss."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,9 +11,10 @@ import numpy as np
 from paddle import Tensor, nn
 
 from .._batching.documents import IGNORED_LABEL
+from .._core.checks import host_array
 from .._core.rows import RowIndex
 from ..parallel.sharding import with_gradient
-from .batches import INDICES, batch_mask, last_rows
+from .batches import INDICES, batch_mask, last_rows, visible_keys
 from .decoders import DecoderHook, token_shape
 from .patches import HookedCall, layers, replaced
 
@@ -34,6 +36,7 @@ class LanguageModelHook:
     """Wraps the ``forward`` of a model such as ``LlamaForCausalLM``, for what it does with a mask outside its decoder.
 
     A MoE model's router loss knows padding only from an ``attention_mask``, which the model drops beside indices.
+    GPT-OSS's also fails with a mask of integers.
     """
 
     def __init__(self, model: nn.Layer, decoder: DecoderHook) -> None:
@@ -41,14 +44,14 @@ class LanguageModelHook:
         self.decoder = decoder
 
     def __call__(self, call: HookedCall) -> Any:
-        self.decoder.index_documents(call.arguments)
+        has_padding_mask = getattr(call.arguments.get("attention_mask"), "ndim", None) == 2
         with ExitStack() as changes:
-            if call.arguments.get(INDICES) is not None:
+            if has_padding_mask or call.arguments.get(INDICES) is not None:
                 for module in {sys.modules.get(kind.__module__) for kind in type(self.model).__mro__}:
                     if router_loss := getattr(module, _ROUTER_LOSS, None):
                         mended = partial(_router_loss_of_real_tokens, router_loss, call.arguments)
                         changes.enter_context(replaced(module, _ROUTER_LOSS, mended))
-            return call.run()
+            return self.decoder.run_with_indexed_documents(call)
 
 
 def _router_loss_of_real_tokens(
@@ -56,8 +59,11 @@ def _router_loss_of_real_tokens(
 ) -> Any:
     """Call a model's router loss without the padding's rows in each layer's ``[batch * length, experts]`` scores."""
     batch, length = token_shape(arguments)
-    mask = batch_mask(arguments[INDICES], None, batch, length, length)
-    is_real = np.broadcast_to(last_rows(mask) > 0, (batch, length))
+    if arguments.get(INDICES) is None:
+        is_real = visible_keys(host_array("attention_mask", arguments["attention_mask"]))[:, -length:]
+    else:
+        is_real = last_rows(batch_mask(arguments[INDICES], None, batch, length, length)) > 0
+    is_real = np.broadcast_to(is_real, (batch, length))
     real_tokens = RowIndex(np.flatnonzero(is_real), is_real.size)
 
     def without_padding(layer_scores: Tensor) -> Tensor:
@@ -65,4 +71,6 @@ def _router_loss_of_real_tokens(
 
     if isinstance(scores, tuple) and not is_real.all():
         scores = tuple(map(without_padding, scores))
-    return router_loss(scores, *args, **kwargs)
+    call = HookedCall(router_loss, inspect.signature(router_loss).bind(scores, *args, **kwargs))
+    call.arguments.pop("attention_mask", None)
+    return call.run()

@@ -14,9 +14,10 @@ from .. import backends
 from .._core.paddle_compat import TO_STATIC_RECORD
 from . import pipelines, structure
 from .decoders import NO_STATIC_GRAPH, DecoderHook, WrapperHook
+from .generation import mend_default_mask
 from .library import Library
 from .losses import LanguageModelHook, language_models
-from .multimodal import add_position_axes
+from .multimodal import add_position_axes, position_makers
 from .passes import LayerSettings
 from .patches import hooks_of, is_wrapped, layers, replace, restore, wrap_everywhere, wrap_forward
 from .probe import probe
@@ -25,6 +26,9 @@ from .routes import attn_func, registry
 
 _settled: WeakSet[nn.Layer] = WeakSet()
 """The layers that have been enabled or disabled, which ``install`` therefore leaves as they are."""
+
+_disabled: WeakSet[nn.Layer] = WeakSet()
+"""Those of them that have their own attention back."""
 
 
 class _Stack(NamedTuple):
@@ -39,6 +43,7 @@ def enable_model(model: nn.Layer, library: Library, backend: str | None) -> None
     backends.check_name(backend)
     _check(model, library)
     disable_model(model)
+    _disabled.difference_update(_changeable_layers(model))
     faults = [(stack, _fault(stack, library)) for stack in _stacks(model, library)]
     routed = [stack for stack, fault in faults if fault is None]
     if routed:
@@ -51,6 +56,12 @@ def enable_model(model: nn.Layer, library: Library, backend: str | None) -> None
 def enable_unless_settled(model: nn.Layer, library: Library) -> None:
     """Enable a model for ``install``. One whose settings `enable_model` refuses runs on, but takes no packed batch."""
     if model in _settled or not any(map(library.is_model, layers(model))):
+        return
+    if any(layer in _disabled for layer in filter(library.is_model, layers(model))):
+        # Enabling a wrapper would enable every model in it.
+        _settled.add(model)
+        for part in model.children():
+            enable_unless_settled(part, library)
         return
     backend = next((hook.backend for hook in hooks_of(model, DecoderHook)), None)
     try:
@@ -66,6 +77,7 @@ def disable_model(model: nn.Layer) -> None:
     for layer in _changeable_layers(model):
         restore(layer)
         _settled.add(layer)
+        _disabled.add(layer)
 
 
 def _changeable_layers(model: nn.Layer) -> list[nn.Layer]:
@@ -164,6 +176,10 @@ def _route_stack(model: nn.Layer, stack: _Stack, backend: str | None) -> Decoder
     wrap_everywhere(model, stack.owner, hook)
     for layer in language_models(model, stack.owner):
         wrap_everywhere(model, layer, LanguageModelHook(layer, hook))
+        mend_default_mask(layer)
+    for layer in position_makers(model):
+        if stack.owner in layer.sublayers():  # It would add up an attention_mask that numbers documents.
+            wrap_everywhere(model, layer, hook.run_with_indexed_documents)
     return hook
 
 

@@ -15,9 +15,13 @@ def add_position_axes(model: nn.Layer, decoders: list[nn.Layer]) -> None:
     for decoder in filter(needs_three_axes, decoders):
         if "position_ids" in inspect.signature(decoder.forward).parameters:
             wrap_everywhere(model, decoder, _run_with_three_axes)
-    for layer in layers(model):
-        if hasattr(type(layer), "get_rope_index"):
-            wrap_everywhere(model, layer, _run_if_images_have_positions)
+    for layer in position_makers(model):
+        wrap_everywhere(model, layer, _run_if_images_have_positions)
+
+
+def position_makers(model: nn.Layer) -> list[nn.Layer]:
+    """Return the layers that make up positions for a batch that has none."""
+    return [layer for layer in layers(model) if hasattr(type(layer), "get_rope_index")]
 
 
 def needs_three_axes(decoder: nn.Layer) -> bool:

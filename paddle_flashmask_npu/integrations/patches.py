@@ -70,6 +70,10 @@ class HookedCall:
         """Call the function with the arguments as they stand, and return its result."""
         return self._function(*self._bound.args, **self._bound.kwargs)
 
+    def takes(self, name: str) -> bool:
+        """Return whether the function has a parameter of this name. `run` drops any other entry of ``arguments``."""
+        return name in self._bound.signature.parameters
+
     def given(self) -> list[str]:
         """Return the names of the arguments that are not None, including those that a ``**kwargs`` takes."""
         named = {name: value for name, value in self.arguments.items() if value is not None} | self._bound.kwargs

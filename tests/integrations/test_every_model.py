@@ -15,8 +15,10 @@ from paddle_flashmask_npu.integrations.structure import is_decoder
 
 from ..pages import ROOT
 from . import catalog
+from .jobs import loss_of
+from .scenarios import FULL_RECOMPUTE
 from .test_models import backward
-from .trainers import NAME, RELEASE, assert_close, documents, hooks, logits, packed, tensors
+from .trainers import INDICES, NAME, RELEASE, VOCABULARY, assert_close, documents, hooks, logits, packed, tensors
 
 pytestmark = pytest.mark.slow
 
@@ -152,3 +154,55 @@ def test_the_probe_tries_out_a_config_of_full_size(models):
         )
     assert fault is None
     assert sum(int(parameter.size) for parameter in copies[0].parameters()) < 2_000_000
+
+
+def test_the_loss_is_one_number_and_zero_without_labels(models):
+    model, stock = models
+    batch = packed(SAMPLES)
+    scores = paddle.concat([run_alone(stock, sample) for sample in SAMPLES], axis=1)
+    counted = batch["labels"] != -100
+    expected = paddle.nn.functional.cross_entropy(scores[counted], batch["labels"][counted])
+    assert_close(loss_of(model(**batch)), expected)
+    assert_close(model(**batch, return_dict=True).loss, expected)
+    assert float(loss_of(model(**packed(documents([1, 1]))))) == 0
+
+
+def test_documents_stay_apart_without_positions(models):
+    model, _ = models
+    batch = packed(SAMPLES)
+    expected = logits(model, batch)
+    numbers = paddle.to_tensor([np.repeat([1, 2, 3, 4], [9, 1, 14, 6])])
+    assert_close(logits(model, {"input_ids": batch["input_ids"], INDICES: batch[INDICES]}), expected)
+    assert_close(logits(model, {"input_ids": batch["input_ids"], "attention_mask": numbers}), expected)
+
+
+def greedy_tokens(stock, sample, count):
+    ids = list(sample["input_ids"])
+    for _ in range(count):
+        scores = run_alone(stock, {"input_ids": ids})[0, -1]
+        ids.append(int(scores.argmax()))
+    return ids[-count:]
+
+
+@pytest.mark.parametrize("lengths", [[9], [9, 6]])
+def test_generate_finds_the_padding_by_itself(models, lengths):
+    model, stock = models
+    model.eval()
+    stock.eval()
+    samples = documents(lengths)
+    ids = left_padded(model, [sample["input_ids"] for sample in samples])["input_ids"]
+    never = VOCABULARY  # No token ends an answer early.
+    options = {"decode_strategy": "greedy_search", "use_cache": True, "pad_token_id": 0, "eos_token_id": never}
+    tokens = model.generate(paddle.to_tensor(ids), max_new_tokens=4, **options)[0]
+    assert tokens.tolist() == [greedy_tokens(stock, sample, 4) for sample in samples]
+
+
+def test_recompute_changes_no_gradient(models, request):
+    model, _ = models
+    recomputed = catalog.build(*request.node.callspec.params["models"], **FULL_RECOMPUTE)
+    for layer in recomputed.sublayers():
+        if hasattr(layer, "enable_recompute"):  # As the older Trainers do.
+            layer.enable_recompute = True
+    hooks.enable(recomputed)
+    batch = packed(SAMPLES)
+    assert_close(backward(recomputed, logits(recomputed, batch)), backward(model, logits(model, batch)))

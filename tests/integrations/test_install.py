@@ -8,7 +8,9 @@ import paddle
 import pytest
 
 import paddle_flashmask_npu as fm
-from paddle_flashmask_npu.integrations import batches
+from paddle_flashmask_npu.integrations import batches, library_hooks
+from paddle_flashmask_npu.integrations.decoders import DecoderHook, WrapperHook
+from paddle_flashmask_npu.integrations.patches import hooks_of
 
 from . import catalog
 from .trainers import (
@@ -307,3 +309,92 @@ def test_an_additive_mask_of_any_contents():
     expected = logits(stock_model(llama), tensors({"input_ids": ids, "attention_mask": visible}))
     for mask in (visible, np.where(visible, 0, -1e9).astype("float32")):
         assert_close(logits(model, tensors({"input_ids": ids, "attention_mask": mask})), expected)
+
+
+def test_the_first_call_may_be_generate():
+    hooks.install()
+    model, stock = catalog.build(*MODEL), stock_model()
+    model.eval()
+    ids = list(SAMPLES[0]["input_ids"])
+    options = {"decode_strategy": "greedy_search", "use_cache": True, "pad_token_id": 0}
+    tokens = model.generate(paddle.to_tensor([ids]), max_new_tokens=3, **options)[0]
+    for _ in range(3):
+        ids.append(int(alone(stock, [{"input_ids": ids}])[0, -1].argmax()))
+    assert tokens.tolist() == [ids[-3:]]
+
+
+def with_lora(model):
+    peft = import_module(f"{NAME}.peft")
+    return peft.LoRAModel(model, peft.LoRAConfig(target_modules=[".*o_proj.*"], r=2))
+
+
+def test_a_lora_model_in_a_loop_of_ones_own_is_enabled_as_a_whole():
+    hooks.install()
+    model = with_lora(catalog.build(*MODEL))
+    assert float(model(**packed(documents([1, 1])), return_dict=True).loss) == 0
+    assert any(hooks_of(model, WrapperHook))
+
+
+def test_a_disabled_model_stays_so_inside_a_wrapper():
+    hooks.install()
+    model = with_lora(stock_model())
+    library_hooks._enable_if_installed(hooks._LIBRARY, model)  # A Trainer does this as it starts.
+    alone(model, SAMPLES[:1])
+    assert not any(hooks_of(model, DecoderHook))
+
+
+def test_numbered_documents_pass_through_a_model_with_no_argument_for_indices():
+    class Policy(paddle.nn.Layer):
+        def __init__(self, model):
+            super().__init__()
+            self.decoder = decoder_of(model)
+            self.lm_head = model.lm_head
+
+        def forward(self, input_ids, attention_mask):
+            return self.lm_head(self.decoder(input_ids, attention_mask=attention_mask)[0])
+
+    policy = Policy(catalog.build(*MODEL))
+    hooks.enable(policy)
+    numbers = paddle.to_tensor([np.repeat([1, 2, 3, 4], [9, 1, 14, 6])])
+    assert_close(policy(packed(SAMPLES)["input_ids"], numbers), alone(stock_model()))
+
+
+@only_paddleformers
+def test_a_padded_batch_has_the_router_loss_of_a_packed_one():
+    model = catalog.build("gpt_oss", "GptOssForCausalLM", output_router_logits=True, router_aux_loss_coef=2.0)
+    hooks.enable(model)
+    expected = model(**packed(SAMPLES), return_dict=True)
+    actual = model(**tensors(pad(SAMPLES)), return_dict=True)
+    assert_close([actual.loss, actual.aux_loss], [expected.loss, expected.aux_loss])
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_a_wrapper_of_a_refused_model_can_be_made_static(full_graph):
+    model_class = import_module(f"{NAME}.transformers.model_utils").PretrainedModel
+
+    class Encoder(model_class):
+        config_class = type(catalog.build(*MODEL).config)
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.embedding = paddle.nn.Embedding(8, 4)
+
+        def forward(self, input_ids):
+            return self.embedding(input_ids)
+
+    class Classifier(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.encoder = Encoder(catalog.build(*MODEL).config)
+
+        def forward(self, input_ids, attn_mask_startend_row_indices=None):
+            return self.encoder(input_ids).sum(axis=1)
+
+    model, ids = Classifier(), paddle.to_tensor([[3, 4]])
+    hooks.install()
+    hooks.enable(model)
+    expected = model(ids)
+    with pytest.raises(ValueError, match="takes no packed batch"):
+        model(ids, **{INDICES: paddle.to_tensor([[[1, 2]]], "int32")})
+    spec = [paddle.static.InputSpec([None, None], "int64")]
+    assert_close(paddle.jit.to_static(model, input_spec=spec, full_graph=full_graph)(ids), expected)
