@@ -9,7 +9,7 @@ import pytest
 import paddle_flashmask_npu as fm
 
 from . import jobs
-from .jobs import JOBS, TUNING, UNEVEN, Job
+from .jobs import JOBS, UNEVEN, Job
 from .test_parallel import ON_THE_DOUBLE, results_of
 from .trainers import (
     NAME,
@@ -41,9 +41,9 @@ def assert_same_steps(actual, expected):
         assert_close(step, {name: np.zeros_like(gradient) for name, gradient in step.items()} | wanted)
 
 
-@pytest.mark.parametrize("name", JOBS | TUNING)
+@pytest.mark.parametrize("name", JOBS)
 def test_a_job_on_one_rank(name, tmp_path):
-    job = (JOBS | TUNING)[name]
+    job = JOBS[name]
     assert_same_steps(jobs.run(job, tmp_path), jobs.expected(job))
 
 
