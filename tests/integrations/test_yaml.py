@@ -25,9 +25,12 @@ pytestmark = pytest.mark.slow
 FLASHMASK_RUN = [sys.executable, "-m", "paddle_flashmask_npu.cli", "run"]
 
 
-def output_of(command, folder, **variables):
+def output_of(command, folder, startup_code="", **variables):
     """Run a command with no network, and its ranks on loopback. Returns what it printed."""
-    search_path = [folder, Path(paddle_flashmask_npu.__file__).parents[1]]
+    tested_tree = str(Path(paddle_flashmask_npu.__file__).parents[1])
+    # The command puts site-packages first for its ranks, and the copy installed there may be an older one.
+    (folder / "sitecustomize.py").write_text(f"import sys\nsys.path.insert(0, {tested_tree!r})\n{startup_code}")
+    search_path = [folder, tested_tree]
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",  # The command starts `python`.
         "PYTHONPATH": os.pathsep.join(map(str, search_path)),
@@ -121,10 +124,9 @@ if os.environ.get("PADDLE_TRAINER_ID") == "0":
 def test_qwen3_in_bfloat16_on_two_cards_of_the_ascend_double(folder, stock):
     own_folder = folder / "ascend"
     own_folder.mkdir()
-    (own_folder / "sitecustomize.py").write_text(REPORT_KERNELS.format(root=str(ROOT)))
     on_double = [sys.executable, ROOT / "tools" / "fake-ascend", "--cann", "8.0"]
     command = [*on_double, *FLASHMASK_RUN, *train_command(folder, "ascend/output", sep_parallel_degree=2)]
-    output = output_of(command, own_folder, ASCEND_RT_VISIBLE_DEVICES="2,3")
+    output = output_of(command, own_folder, REPORT_KERNELS.format(root=str(ROOT)), ASCEND_RT_VISIBLE_DEVICES="2,3")
 
     # The reference is in float32, and bfloat16 keeps 8 bits.
     assert losses(output) == pytest.approx(stock["sft"], rel=2**-8)
