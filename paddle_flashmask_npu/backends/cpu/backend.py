@@ -6,7 +6,7 @@ from paddle import Tensor
 from ..._core.paddle_compat import full
 from ..contract import AttentionParams, Gradients
 from ..distant_rows import AlibiOrigins, forward_with_alibi, origins_for_backward
-from .launch import launch_backward, launch_forward
+from .launch import Launch
 from .records import kernel_mask, terms_record
 
 
@@ -31,9 +31,8 @@ def _forward_pass(
     mask = kernel_mask(params, by_keys=False)
     bias = None if params.bias is None else _contiguous_float32(params.bias)
     records = (mask.runs, mask.table, terms_record(params, bias, None, origins))
-    return launch_forward(
-        "flashmask_forward", query, key, value, params.scale, mask.pairs_per_head, records, float32_out
-    )
+    launch = Launch("flashmask_forward", query, value, params.scale, mask.pairs_per_head)
+    return launch.forward(query, key, value, records, float32_out)
 
 
 def backward(
@@ -59,19 +58,8 @@ def backward(
 
     mask = kernel_mask(params, by_keys=True)
     records = (mask.runs, mask.table, terms_record(params, bias, grad_bias, origins))
-    grads = launch_backward(
-        "flashmask_backward",
-        query,
-        key,
-        value,
-        out,
-        lse,
-        grad_out,
-        params.scale,
-        mask.pairs_per_head,
-        records,
-        float32_out,
-    )
+    launch = Launch("flashmask_backward", query, value, params.scale, mask.pairs_per_head)
+    grads = launch.backward(query, key, value, out, lse, grad_out, records, float32_out)
     return grads if grad_bias is None else grads._replace(bias=grad_bias)
 
 

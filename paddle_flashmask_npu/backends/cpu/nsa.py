@@ -4,7 +4,7 @@ from paddle import Tensor
 
 from ..contract import Gradients
 from ..nsa_contract import Selection
-from .launch import launch_backward, launch_forward
+from .launch import Launch
 from .records import selection_record
 
 
@@ -15,20 +15,16 @@ def refusal(query: Tensor, key: Tensor, value: Tensor, selection: Selection) -> 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, selection: Selection) -> tuple[Tensor, Tensor]:
     """Return the output and the LSE of each row's attention to the blocks of keys that it lists."""
-    records = (selection_record(selection),)
-    pairs = _pairs_per_head(selection)
-    return launch_forward("flashmask_selected_forward", query, key, value, selection.scale, pairs, records)
+    launch = Launch("flashmask_selected_forward", query, value, selection.scale, _pairs_per_head(selection))
+    return launch.forward(query, key, value, (selection_record(selection),))
 
 
 def backward(
     query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor, selection: Selection
 ) -> Gradients:
     """Return the gradients of the query, the key and the value."""
-    records = (selection_record(selection),)
-    pairs = _pairs_per_head(selection)
-    return launch_backward(
-        "flashmask_selected_backward", query, key, value, out, lse, grad_out, selection.scale, pairs, records
-    )
+    launch = Launch("flashmask_selected_backward", query, value, selection.scale, _pairs_per_head(selection))
+    return launch.backward(query, key, value, out, lse, grad_out, (selection_record(selection),))
 
 
 def _pairs_per_head(selection: Selection) -> int:

@@ -11,6 +11,7 @@ import threading
 
 import paddle
 
+from paddle_flashmask_npu._dispatch import repeated_calls
 from paddle_flashmask_npu.backends.cpu import launch, records
 from paddle_flashmask_npu.backends.cpu.structs import (
     GradArgs,
@@ -57,6 +58,7 @@ class Replay(threading.local):
             records, "_address", lambda x: self.note(array_address(x), extent(x.shape, x.strides, x.itemsize))
         )
         monkeypatch.setattr(records, "kernel_runs", records.describe_runs)  # A kept record would note nothing.
+        monkeypatch.setattr(repeated_calls, "preferred_backend", object)  # Nor would a call that looks like the last.
         monkeypatch.setattr(launch, "kernel", self.choose)
         monkeypatch.setattr(launch, "_WORTH_A_THREAD", 1)
         monkeypatch.setattr(launch, "_WORTH_INTERRUPTING", float("inf"))

@@ -49,7 +49,7 @@ struct PassArgs {
   TensorView key;            // [batch, keys, kv_heads, dim]
   TensorView value;          // [batch, keys, kv_heads, value_dim]
   TensorView out;            // [batch, queries, heads, value_dim]
-  float* lse;                // [batch, heads, queries]
+  float* lse;                // [batch, heads, queries], or null if a forward pass need not write it
 
   // q.k can overflow where scale * q.k does not. So the scale is applied in two factors. The queries are multiplied
   // by a power of two as they are loaded, which rounds nothing, and the products by the rest: 0.1 = 1/16 * 1.6.

@@ -167,6 +167,7 @@ class QueryPanel {
       if (i % kLanes == 0) panel_to_rows(out_ + i, args.value_dim, scratch.rows, scratch.row_stride);
       const float normalizer = row_sum_[i] == 0 ? 0 : 1 / row_sum_[i];
       out.write(batch, slots.row[i], slots.head[i], scratch.row(i % kLanes), normalizer);
+      if (!args.lse) continue;
       args.lse[args.lse_index(batch, slots.row[i], slots.head[i])] = row_max_[i] + std::log(row_sum_[i]);
     }
   }

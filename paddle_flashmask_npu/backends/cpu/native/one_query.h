@@ -260,7 +260,7 @@ class OneQueryPass {
 
     const float row_sum = sum_of_lanes(lane_sums);
     store_row(total, args_.value_dim, args_.out.row(batch, 0, head), args_.out.dtype, row_sum == 0 ? 0 : 1 / row_sum);
-    args_.lse[args_.lse_index(batch, 0, head)] = row_max + std::log(row_sum);
+    if (args_.lse) args_.lse[args_.lse_index(batch, 0, head)] = row_max + std::log(row_sum);
   }
 
   const PassArgs& args_;
