@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor, nn
@@ -18,7 +18,7 @@ from ..masks import FlashMask
 from ..packing import PackedBatchSampler
 from ..parallel import ContextParallel
 from .batches import INDICES, batch_mask, document_lengths
-from .decoders import DecoderHook, context_parallel_size, token_shape
+from .decoders import DecoderHook, context_parallel_size
 from .library import Library
 from .patches import HookedCall, hooks_of, replaced
 from .pipelines import StageHook
@@ -57,6 +57,20 @@ class _Totals:
         }
 
 
+class _LoadedBatch(NamedTuple):
+    mask: FlashMask | None
+    """None if the batch has no ``input_ids`` to count."""
+    rows: int
+
+
+def _read_batch(inputs: Any) -> _LoadedBatch:
+    if not isinstance(inputs, Mapping) or getattr(inputs.get("input_ids"), "ndim", None) != 2:
+        return _LoadedBatch(mask=None, rows=0)
+    rows, length = inputs["input_ids"].shape
+    mask = batch_mask(inputs.get(INDICES), inputs.get("attention_mask"), rows, length, length)
+    return _LoadedBatch(mask=mask, rows=rows)
+
+
 class Callback:
     """Runs context parallelism, reorders a `PackedBatchSampler` for each epoch, and logs what packing gains."""
 
@@ -79,7 +93,7 @@ class Callback:
         self._totals = _Totals()
         self._clock = time.perf_counter()
         self._epoch = 0
-        self._batch: dict[str, Any] | None = None
+        self._batch: _LoadedBatch | None = None
         self._token_mean = check_bool("token_mean", token_mean)
         self._token_mean_step: TokenMeanStep | None = None
         self._sharded: ShardedModel | None = None
@@ -179,19 +193,19 @@ class Callback:
         self._restart_clock()
 
     def on_load_data_end(self, args: Any, state: Any, control: Any, *, inputs: Any, **_: Any) -> None:
-        """Keep the batch, to count it once it has been trained on."""
+        """Keep the batch's mask, to count it once it has been trained on.
+
+        The decoder is about to wait for the device anyway. A read after the step would hold up the next batch.
+        """
         if self._batch is not None:  # A resumed run skipped the last one.
             self._restart_clock()
-        self._batch = dict(inputs) if isinstance(inputs, Mapping) else {}
+        self._batch = _read_batch(inputs)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         """Add the batch and its time to the totals."""
-        inputs = self._batch or {}
+        if self._batch is not None and self._batch.mask is not None:
+            self._totals.add(self._batch.mask, self._batch.rows)
         self._batch = None
-        if getattr(inputs.get("input_ids"), "ndim", None) == 2:
-            batch, length = token_shape(inputs)
-            mask = batch_mask(inputs.get(INDICES), inputs.get("attention_mask"), batch, length, length)
-            self._totals.add(mask, batch)
         self._totals.seconds += time.perf_counter() - self._clock
         self._restart_clock()
 
