@@ -1,4 +1,4 @@
-"""The parts of the backend contract that only context parallelism reaches."""
+"""The parts of the backend contract that only context parallelism and the LSE's gradient reach."""
 
 import mmap
 
@@ -129,3 +129,19 @@ def test_offsets_past_32_bits(interpreted, shape, strides):
     for actual, expected in zip(results(tokens), results(device.upload(spread.copy())), strict=True):
         assert np.isfinite(actual).all()
         np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_lse_has_a_gradient(dtype):
+    rng = np.random.default_rng(0)
+    inputs = random_inputs(rng, 70, 90, heads=4, kv_heads=2, dtype=dtype)
+    out, lse = fm.flashmask_attention(
+        *inputs, causal=True, return_softmax_lse=True, lse_gradient=True, backend="triton"
+    )
+    grad_out = normal(rng, out.shape, dtype, grad=False)
+    grad_lse = normal(rng, lse.shape, grad=False)
+    grads = paddle.grad([out, lse], inputs, [grad_out, grad_lse])
+    visible = reference.window(70, 90, None, 0)
+    expected = reference.attention(*map(to_numpy, inputs), visible, to_numpy(grad_out), grad_lse=to_numpy(grad_lse))
+    for grad, wanted in zip(grads, expected.grads.values(), strict=True):
+        reference.assert_close(to_numpy(grad), wanted, dtype)
