@@ -37,8 +37,7 @@ def examine(tmp_path, monkeypatch, flashmask):
         plugin = "paddle_custom_device/libpaddle-custom-npu.so"
         subprocess.run([*compiler, *missing, "-o", plugin], cwd=tmp_path, check=True)
 
-        discover = metadata.Distribution.discover
-        monkeypatch.setattr(metadata.Distribution, "discover", lambda **query: discover(path=[str(tmp_path)], **query))
+        monkeypatch.setattr(metadata.DistributionFinder.Context, "path", [str(tmp_path)])
         monkeypatch.setattr(doctor, "_run_diagnostics", lambda say, tokens: say("Diagnostics ran") or True)
         monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path / "cann"))
         monkeypatch.setenv("PYTHONPATH", str(tmp_path))
