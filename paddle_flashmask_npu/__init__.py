@@ -7,7 +7,7 @@ import lazy_loader
 
 from ._core import old_pickles as _old_pickles
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _old_pickles.register_removed_modules()
 
