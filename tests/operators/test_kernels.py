@@ -197,3 +197,20 @@ def test_indices_with_a_host_copy_are_never_read(device, monkeypatch):
         flashmask_attention(*inputs, indices, causal=True, dropout=0.5).sum().backward()
         out = flashmask_attention(*inputs, indices, causal=True)
     check(inputs, out, IN_DOCUMENTS)
+
+
+def check_that_the_lse_is_a_constant(indices):
+    query, key, value = random_inputs(np.random.default_rng(0), 20)
+    _, lse = flashmask_attention(query, key, value, indices, causal=True, return_softmax_lse=True)
+    (lse.sum() + query.sum()).backward()
+    assert (to_numpy(query.grad) == 1).all()
+    assert not to_numpy(key.grad).any()
+
+
+def test_a_loss_may_use_the_lse_and_not_the_output():
+    check_that_the_lse_is_a_constant(paddle.to_tensor(DOCUMENTS))
+    check_that_the_lse_is_a_constant(None)
+
+
+def test_a_loss_may_use_the_lse_and_not_the_output_in_version_3(version_3):
+    check_that_the_lse_is_a_constant(paddle.to_tensor(DOCUMENTS))

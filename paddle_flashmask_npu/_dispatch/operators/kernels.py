@@ -78,7 +78,7 @@ def flashmask_attention_grad(
     out: Tensor,
     lse: Tensor,
     seed_offset: Tensor,
-    grad_out: Tensor,
+    grad_out: Tensor | None,
     dropout: float,
     causal: bool,
 ) -> ThreeGradients:
@@ -101,7 +101,7 @@ def flashmask_attention_v2_grad(
     lse: Tensor,
     indices: Tensor,
     block_mask: Tensor | None,
-    grad_out: Tensor,
+    grad_out: Tensor | None,
     scale: float,
     causal: bool,
 ) -> ThreeGradients:
@@ -136,7 +136,7 @@ def flash_attn_grad(
     lse: Tensor,
     seed_offset: Tensor,
     attn_mask: Tensor | None,
-    grad_out: Tensor,
+    grad_out: Tensor | None,
     dropout: float,
     causal: bool,
 ) -> ThreeGradients:
@@ -172,7 +172,7 @@ def flash_attn_v3_grad(
     value: Tensor,
     out: Tensor,
     lse: Tensor,
-    grad_out: Tensor,
+    grad_out: Tensor | None,
     scale: float,
     causal: bool,
     window_left: int,
@@ -210,12 +210,14 @@ def _forward(operands: Operands, params: AttentionParams) -> tuple[Tensor, Tenso
 
 
 def _backward(
-    operands: Operands, params: AttentionParams, out: Tensor, lse: Tensor, grad_out: Tensor
+    operands: Operands, params: AttentionParams, out: Tensor, lse: Tensor, grad_out: Tensor | None
 ) -> ThreeGradients:
     """Return the gradients. The caller may have made ``out`` and ``lse`` itself, to merge blocks or to add a sink."""
     query, key, value, _, _ = operands
     batch, queries, heads, _ = query.shape
     out_shape = [batch, queries, heads, value.shape[3]]
+    if grad_out is None:  # The loss uses only the LSE, which Paddle's operator treats as a constant.
+        grad_out = full(out_shape, 0, paddle.float32, query.place)
     if list(out.shape) != out_shape or list(grad_out.shape) != out_shape:
         raise ValueError(f"out and out_grad must be {out_shape}, got {list(out.shape)} and {list(grad_out.shape)}")
     if lse.ndim != 3 or list(lse.shape[:2]) != [batch, heads] or lse.shape[2] < queries:
