@@ -108,7 +108,12 @@ def _indices(given: Any, causal: bool, window_size: Any, query: Any, key: Any) -
     if query.shape[1] < 0 or key.shape[1] < 0:
         raise _does_not_fit("needs fixed lengths for a FlashMask or a window_size")
     mask = given_mask(given, causal, window_size, query.shape[1], key.shape[1])
-    return _as_indices(mask.startend_row_indices), mask.causal
+    try:
+        indices = mask.startend_row_indices
+    except ValueError:
+        # The mask's own error says to pass the mask itself, which the caller has already done.
+        raise _does_not_fit("takes only masks that hide at most two runs of rows in a column") from None
+    return _as_indices(indices), mask.causal
 
 
 def _as_indices(given: Any) -> Any:

@@ -144,3 +144,13 @@ def test_the_graph_knows_the_shape_and_the_dtype_of_the_lse(length, dtype):
     x = paddle.randn([1, 6, 2, 8]).astype(dtype)
     graph = paddle.jit.to_static(weigh, [InputSpec([1, length, 2, 8], dtype)], full_graph=True)
     np.testing.assert_allclose(graph(x).numpy(), weigh(x).numpy(), rtol=1e-6)
+
+
+def test_a_mask_without_indices_is_told_to_leave_the_full_graph():
+    mask = fm.FlashMask.from_function(lambda b, h, i, j: i % 2 == j % 2, 20)
+
+    def attend(x):
+        return fm.flashmask_attention(x, x, x, mask)
+
+    with pytest.raises(ValueError, match="two runs of rows in a column; change the call, or use to_static without"):
+        paddle.jit.to_static(attend, full_graph=True)(paddle.ones([1, 20, 2, 16]))
