@@ -143,3 +143,13 @@ def test_bad_arguments_are_refused_before_any_sample_is_read(arguments, error, m
 def test_a_bad_sample_is_named(sample, message):
     with pytest.raises(ValueError, match=f"Sample 1 of the stream.*{message}"):
         list(fm.pack_stream([[1], sample], 4, too_long="split"))
+
+
+@pytest.mark.parametrize("too_long", ["split", "truncate"])
+def test_a_field_that_fits_only_a_piece_is_refused(too_long):
+    sample = {"input_ids": [1, 2, 3, 4, 5, 6], "advantages": [0.1, 0.2, 0.3]}  # Only the answer has values.
+    sampler = fm.PackedBatchSampler([6], capacity=3, too_long=too_long)
+    collator = fm.FlashMaskCollator(label_fields={"advantages": 0.0})
+    for row in (*fm.pack_stream([sample], 3, too_long=too_long), [sampler.cut([sample])[0]]):
+        with pytest.raises(ValueError, match="advantages must have one value for each token of the whole sample"):
+            collator(row)

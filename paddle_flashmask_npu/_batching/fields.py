@@ -16,6 +16,8 @@ DOCUMENT_NUMBERS = "seq_idx"
 INTERVENTIONS = "intervention_locations"
 IGNORE_LAST_LABEL = "ignore_last_label"
 """Set on a piece of a cut sample if the token that follows the piece is not to be trained on."""
+UNCUT_FIELDS = "uncut_fields"
+"""Set on a piece of a cut sample: the names of the fields that have a value for each of its tokens only by chance."""
 
 LABELS = ("shift_labels", "labels")
 """The first that a sample has is used. As in transformers, ``shift_labels`` holds the next tokens."""

@@ -17,8 +17,10 @@ from .fields import (
     LABELS,
     MEDIA_FIELDS,
     TOKEN_MASKS,
+    UNCUT_FIELDS,
     Fields,
     as_fields,
+    is_per_token,
     nested_shape,
     standard_fields,
 )
@@ -100,6 +102,10 @@ def _cut_fields(fields: Fields, start: int, stop: int) -> dict[str, Any]:
         raise ValueError(f"a sample with {INTERVENTIONS} can't be split, as they count from its start; truncate it")
     length = len(fields["input_ids"])
     piece = {name: _cut_field(value, length, start, stop) for name, value in fields.items()}
+    # A field of the wrong length is kept whole. The collator must not take it for the piece's own values.
+    uncut = [name for name in fields if not is_per_token(fields[name], length)]
+    if lookalikes := frozenset(name for name in uncut if is_per_token(fields[name], stop - start)):
+        piece[UNCUT_FIELDS] = lookalikes
     if "position_ids" in fields:
         piece["position_ids"] = _restart_positions(fields["position_ids"][start:stop])
     if INDICES in fields:

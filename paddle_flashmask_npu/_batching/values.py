@@ -6,7 +6,7 @@ import numpy as np
 
 from .._core.checks import check_float, check_int, host_array
 from .documents import IGNORED_LABEL
-from .fields import KNOWN_FIELDS, LOSS_MASKS, PREFERENCE_LABELS, Fields
+from .fields import KNOWN_FIELDS, LOSS_MASKS, PREFERENCE_LABELS, UNCUT_FIELDS, Fields
 
 Fills = Mapping[str, float]
 """For each field's name, the value that stands where there is no token, or no label."""
@@ -37,6 +37,11 @@ def require_field(fields: Fields, name: str) -> object:
     """Return the sample's field ``name``. A missing one is an error, because a default could train on in silence."""
     if name not in fields:
         raise ValueError(f"{name} is missing; every sample needs each of the collator's token_fields and label_fields")
+    if name in fields.get(UNCUT_FIELDS, ()):
+        raise ValueError(
+            f"{name} must have one value for each token of the whole sample that this piece was cut from, "
+            f"got {len(fields[name])}"
+        )
     return fields[name]
 
 
