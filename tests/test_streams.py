@@ -153,3 +153,18 @@ def test_a_field_that_fits_only_a_piece_is_refused(too_long):
     for row in (*fm.pack_stream([sample], 3, too_long=too_long), [sampler.cut([sample])[0]]):
         with pytest.raises(ValueError, match="advantages must have one value for each token of the whole sample"):
             collator(row)
+
+
+@pytest.mark.parametrize("ids", [[0, 0], np.zeros(2, np.int64)])
+@pytest.mark.parametrize("name", [None, "input_ids", "prompt_ids"])
+def test_a_stream_that_refills_one_object_is_refused(name, ids):
+    sample = {None: ids, "input_ids": {name: ids}, "prompt_ids": {name: ids, "answer_ids": [[9]]}}[name]
+
+    def samples():
+        for token in (1, 2, 3):
+            ids[:] = [token, token]
+            yield sample
+
+    with pytest.raises(ValueError, match="yield a new dictionary and new ids"):
+        list(fm.pack_stream(samples(), 4))
+    assert len(list(fm.pack_stream([sample] * 4, 4))) == 2  # An unchanged sample may come many times.

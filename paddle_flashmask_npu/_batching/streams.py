@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,22 +13,28 @@ from .documents import require_shape
 from .fields import Fields, as_fields, naming_sample, nested_shape, require_ids
 from .pieces import cut_sample
 
-SizedSample = tuple[int, object]
-"""The number of tokens that a sample takes up in a row, and the sample."""
+
+class SizedSample(NamedTuple):
+    """A sample, or a piece of one, that waits for a row."""
+
+    length: int  # the tokens that it takes up in a row
+    sample: object
+    fingerprint: list[object]  # as it was when the sample was read
 
 
 def sized_samples(samples: Iterable[object], capacity: int, too_long: str) -> Iterator[SizedSample]:
     """Yield each sample that has a token, or its pieces if it is longer than a row. An error names the sample."""
     for number, sample in enumerate(samples):
         with naming_sample(number, "stream"):
-            yield from _fit_sample(sample, capacity, too_long)
+            for length, piece in _fit_sample(sample, capacity, too_long):
+                yield SizedSample(length, piece, _fingerprint(piece))
 
 
 def fill_stream_rows(samples: Iterable[SizedSample], capacity: int, buffer_size: int) -> Iterator[list[object]]:
     """Yield a row whenever the buffer is full, and then the rows of what is left in it."""
     buffer = _Buffer()
-    for number, (length, sample) in enumerate(samples):
-        buffer.add(number, length, sample)
+    for number, sized in enumerate(samples):
+        buffer.add(number, sized)
         if len(buffer) == buffer_size:
             yield buffer.take_row(capacity)
     while len(buffer):
@@ -45,10 +52,10 @@ class _Buffer:
     def __len__(self) -> int:
         return len(self._samples)
 
-    def add(self, number: int, length: int, sample: object) -> None:
-        self._samples[number] = (length, sample)
-        self._numbers_by_length[length].append(number)
-        self._histogram.add(length)
+    def add(self, number: int, sized: SizedSample) -> None:
+        self._samples[number] = sized
+        self._numbers_by_length[sized.length].append(number)
+        self._histogram.add(sized.length)
 
     def take_row(self, capacity: int) -> list[object]:
         """Remove and return the oldest sample, with those that best fill the rest of its row, in the stream's order.
@@ -56,11 +63,11 @@ class _Buffer:
         Beginning with the oldest keeps an awkward length from waiting for ever. With lengths 3 6 4 7 at a capacity of
         10, the 3 leaves room for the 7, and the next row holds 6 and 4.
         """
-        oldest_length, _ = next(iter(self._samples.values()))
+        oldest_length = next(iter(self._samples.values())).length
         numbers = [self._take_number(oldest_length)]
         pattern = plan_row(self._histogram, capacity - oldest_length)
         numbers += [self._take_number(length) for length, count in pattern.items() for _ in range(count)]
-        return [self._samples.pop(number)[1] for number in sorted(numbers)]
+        return [_unchanged_sample(self._samples.pop(number)) for number in sorted(numbers)]
 
     def _take_number(self, length: int) -> int:
         """Return the number of the oldest sample of ``length``, which then no longer counts as waiting."""
@@ -71,8 +78,30 @@ class _Buffer:
         return numbers.popleft()
 
 
-def _fit_sample(sample: object, capacity: int, too_long: str) -> Iterator[SizedSample]:
-    """Yield the sample if it fits in a row, its pieces if it does not, and nothing if it has no token."""
+def _fingerprint(sample: object) -> list[object]:
+    """Return the number of a sample's ids, and three of them. That costs the same at any length."""
+    fields = sample if isinstance(sample, dict) else as_fields(sample)  # A copy would double the cost.
+    name = "input_ids" if fields.get("prompt_ids") is None else "prompt_ids"
+    ids = fields.get(name)
+    if hasattr(ids, "shape"):
+        ids = host_array(name, ids)
+    if ids is None or not len(ids):
+        return []
+    return [len(ids), ids[0], ids[len(ids) // 2], ids[-1]]
+
+
+def _unchanged_sample(sized: SizedSample) -> object:
+    """Return a sample that has waited. A stream that refills one object would give its last contents many times."""
+    if _fingerprint(sized.sample) != sized.fingerprint:
+        raise ValueError(
+            "a sample's ids changed while it waited in pack_stream's buffer, which does not copy it; "
+            "yield a new dictionary and new ids for each sample"
+        )
+    return sized.sample
+
+
+def _fit_sample(sample: object, capacity: int, too_long: str) -> Iterator[tuple[int, object]]:
+    """Yield the sample or its pieces, each after its number of tokens. A sample with no token yields nothing."""
     fields = as_fields(sample)
     real = _real_columns(fields)
     length = int(np.count_nonzero(real))
