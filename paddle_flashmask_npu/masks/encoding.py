@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._core.arrays import Ints
-from .._core.checks import MAX_TOKENS, integer_array
+from .._core.checks import MAX_TOKENS, host_array, integer_array
 from .intervals import Run, diagonal_rows, hidden_runs
 
 MAX_HIDDEN_RUNS = 2
@@ -22,7 +22,15 @@ MAX_HIDDEN_RUNS = 2
 
 def checked_indices(startend_row_indices: ArrayLike, causal: bool) -> Ints:
     """Check Paddle's indices, in any of their three shapes, and return them as ``[batch, heads, keys, n]``."""
-    indices = integer_array("startend_row_indices", startend_row_indices)
+    if callable(startend_row_indices):
+        raise TypeError("startend_row_indices can't be a function; make a mask of it with FlashMask.from_function")
+    array = host_array("startend_row_indices", startend_row_indices)
+    if array.dtype.kind in "bf" and array.size:
+        raise TypeError(
+            "startend_row_indices must hold integers (int32 or int64), "
+            f"got {getattr(startend_row_indices, 'dtype', array.dtype)}; for a dense mask, use FlashMask.from_dense"
+        )
+    indices = integer_array("startend_row_indices", array)
     given_shape = list(indices.shape)
     if indices.ndim == 2:
         indices = indices[:, None, :, None]

@@ -481,16 +481,18 @@ class FlashMask(Immutable):
     @untraced
     def __and__(self, other: "FlashMask") -> "FlashMask":
         """Return the mask of the pairs that both show. Batch sizes must be equal or 1, and so must head counts."""
-        if not isinstance(other, FlashMask):
-            return NotImplemented
+        _check_operand(other)
         return self._combine(other, algebra.intersection, causal=self._prefers_causal or other._prefers_causal)
 
     @untraced
     def __or__(self, other: "FlashMask") -> "FlashMask":
         """Return the mask of the pairs that either shows. Batch sizes must be equal or 1, and so must head counts."""
-        if not isinstance(other, FlashMask):
-            return NotImplemented
+        _check_operand(other)
         return self._combine(other, algebra.union, causal=self._prefers_causal and other._prefers_causal)
+
+    # With an array on the left, the error is then ours too.
+    __rand__ = __and__
+    __ror__ = __or__
 
     @untraced
     def __invert__(self) -> "FlashMask":
@@ -591,6 +593,14 @@ def hides_later_keys(mask: FlashMask) -> bool:
 def _freeze(*arrays: Ints) -> None:
     for array in arrays:
         array.flags.writeable = False
+
+
+def _check_operand(other: object) -> None:
+    if not isinstance(other, FlashMask):
+        raise TypeError(
+            f"unsupported operand for & or |, which combine two FlashMasks: got {type(other).__name__}; "
+            "make one with FlashMask.from_dense or FlashMask.from_function"
+        )
 
 
 def _checked_sides(num_queries: int, num_keys: int | None) -> tuple[int, int]:

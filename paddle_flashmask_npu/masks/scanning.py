@@ -84,7 +84,17 @@ def function_reader(visible: VisibleFunction) -> PairReader:
     def read(batch_row: int, head: int, rows: slice, columns: slice) -> NDArray[np.bool_]:
         i = np.arange(rows.start, rows.stop, dtype=np.int64)[None, :]
         j = np.arange(columns.start, columns.stop, dtype=np.int64)[:, None]
-        result = np.asarray(visible(np.array([[batch_row]], np.int64), np.array([[head]], np.int64), i, j))
+        b = np.array([[batch_row]], np.int64)
+        h = np.array([[head]], np.int64)
+        try:
+            result = np.asarray(visible(b, h, i, j))
+        except ValueError as error:
+            if "truth value of an array" not in str(error):
+                raise
+            raise ValueError(
+                "visible(b, h, i, j) gets arrays, which `and`, `or`, `not`, `if`, `min`, `max` and `a <= i < b` can't "
+                "take; use &, |, ~, np.where, np.minimum and np.maximum, as in `(a <= i) & (i < b)`"
+            ) from error
         if result.dtype != np.bool_:
             raise TypeError(f"visible(b, h, i, j) must return booleans, as `j <= i` does, got {result.dtype}")
         if result.shape not in ((), (1, 1), i.shape, j.shape, (j.size, i.size)):

@@ -171,6 +171,11 @@ def test_the_limit_counts_runs_and_spares_a_mask_with_a_few_busy_columns(monkeyp
         (lambda: masks.causal(2) & masks.causal(3), ValueError, r"shapes \[1, 1, 2, 2\] and \[1, 1, 3, 3\]"),
         (lambda: masks.stack([masks.full(1)] * 2) | masks.stack([masks.full(1)] * 3), ValueError, "equal or 1"),
         (lambda: masks.causal(2) & True, TypeError, "unsupported operand"),
+        (lambda: masks.causal(2) & np.ones((2, 2), bool), TypeError, "got ndarray; .*from_dense"),
+        (lambda: np.ones((2, 2), bool) | masks.causal(2), TypeError, "from_dense"),
+        (lambda: FlashMask(np.ones((2, 2), bool), causal=True), TypeError, "integers.*got bool; .*from_dense"),
+        (lambda: FlashMask(lambda b, h, i, j: j <= i, causal=True), TypeError, "from_function"),
+        (lambda: FlashMask.from_function(lambda b, h, i, j: 0 < j <= i, 2), ValueError, r"gets arrays.*use &, \|"),
     ],
 )
 def test_bad_input(call, error, words):
