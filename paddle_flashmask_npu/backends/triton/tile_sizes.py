@@ -43,7 +43,7 @@ _HOPPER = {
 _OTHERS = {
     64: TileSizes(TileSize(128, 64, 4, 3), TileSize(128, 32, 4, 3), TileSize(32, 128, 8, 3)),
     128: TileSizes(TileSize(128, 64, 8, 2), TileSize(128, 32, 8, 2), TileSize(32, 128, 8, 2)),
-    256: TileSizes(TileSize(64, 32, 4, 2), TileSize(64, 16, 4, 2), TileSize(32, 32, 8, 2)),
+    256: TileSizes(TileSize(64, 16, 4, 2), TileSize(64, 16, 4, 2), TileSize(32, 32, 8, 2)),
 }
 # sm_100 keeps its sums in tensor memory, and spills registers with 128 keys in a tile of their gradients.
 _BLACKWELL = {
@@ -55,7 +55,7 @@ _BLACKWELL = {
 _SMALL_BLACKWELL = {
     64: _OTHERS[64]._replace(forward=TileSize(128, 64, 8, 3)),
     128: _OTHERS[128]._replace(forward=TileSize(128, 32, 8, 2)),
-    256: _OTHERS[256]._replace(forward=TileSize(64, 16, 4, 2)),
+    256: _OTHERS[256],
 }
 
 
