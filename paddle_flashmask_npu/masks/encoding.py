@@ -9,6 +9,8 @@ Runs say which rows see a column. Paddle's ``n`` indices for each column say whi
     False    (a, b, c, d)   [a, b) and [c, d)
 """
 
+import inspect
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -22,7 +24,7 @@ MAX_HIDDEN_RUNS = 2
 
 def checked_indices(startend_row_indices: ArrayLike, causal: bool) -> Ints:
     """Check Paddle's indices, in any of their three shapes, and return them as ``[batch, heads, keys, n]``."""
-    if callable(startend_row_indices):
+    if inspect.isroutine(startend_row_indices):  # The trainers make every tensor callable.
         raise TypeError("startend_row_indices can't be a function; make a mask of it with FlashMask.from_function")
     array = host_array("startend_row_indices", startend_row_indices)
     if array.dtype.kind in "bf" and array.size:
