@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 import warnings
+from functools import partialmethod
 from itertools import product
 from pathlib import Path
 
@@ -69,7 +70,35 @@ def in_layouts(folder):
     return results | {"stage 2": layouts.run_stage_2(folder, **layouts.STAGE_2)}
 
 
+def load_batches_without_a_stream():
+    """Keep Paddle's DataLoader from uploading batches on a stream of its own.
+
+    Fleet frees the buffers of its collectives while they are still queued. If a peer is late, the double then reports
+    that such an upload could have reused one. That race is Paddle's own, and needs nothing of this library.
+    """
+    loader = paddle.io.DataLoader
+    loader.__init__ = partialmethod(loader.__init__, use_buffer_reader=False)
+    host_batches = loader.__iter__
+
+    def upload(value):
+        return paddle.to_tensor(value.numpy()) if isinstance(value, paddle.Tensor) else value
+
+    loader.__iter__ = lambda self: (paddle.utils.map_structure(upload, batch) for batch in host_batches(self))
+
+
+def leave_together():
+    """End the rank once all have their results. Paddle's teardown of the double's groups now and then aborts."""
+    paddle.distributed.barrier()
+    paddle.device.synchronize()
+    os._exit(0)
+
+
 if __name__ == "__main__":
     job, folder = globals()[sys.argv[1]], Path(sys.argv[2])
+    shares_ascends = job in (on_two_ascends, in_layouts)
+    if shares_ascends:
+        load_batches_without_a_stream()
     results = job(folder)
     (folder / f"{paddle.distributed.get_rank()}.pickle").write_bytes(pickle.dumps(results))
+    if shares_ascends:
+        leave_together()
