@@ -1,12 +1,7 @@
-import os
-
 import pytest
 from hypothesis import HealthCheck, settings
 
 from paddle_flashmask_npu.backends import registry
-
-# A rank now and then aborts at exit with no message, as libuv does. Every rank that a test starts inherits this.
-os.environ.setdefault("FLAGS_tcp_store_using_libuv", "0")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=50, suppress_health_check=list(HealthCheck)

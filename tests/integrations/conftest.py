@@ -1,3 +1,4 @@
+import os
 from importlib.metadata import distributions
 
 import pytest
@@ -16,3 +17,8 @@ if any(found.version.startswith("0.") for found in distributions(name="paddlefor
 def forget_install(monkeypatch):
     """After install(), every model is enabled. Most tests need a stock one to compare with."""
     monkeypatch.setattr(library_hooks, "_installed", {})
+
+
+# A rank now and then aborts at exit with no message, as libuv does. The ranks that these tests start inherit this.
+if "FLASHMASK_TEST_TRAINER" in os.environ:
+    os.environ.setdefault("FLAGS_tcp_store_using_libuv", "0")
